@@ -1,0 +1,133 @@
+"""One layer's part of the cache. Its methods call the ops, so this is where kernels plug in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ..config import Rope
+from ..ops.attend import SPLIT_BELOW, Attend, Seen
+from ..ops.index_queries import IndexQueries
+from ..ops.index_scores import KEY_BLOCK, IndexScores
+from ..ops.top_k import SEGMENT, TopK
+from ..ops.window import WindowRows
+from .layout import GROWTH, Layout
+from .step import Step
+
+_SCORES_PER_DISPATCH = 1 << 26
+"""Bounds the indexer's scratch memory, and the time of one dispatch, at any context."""
+
+
+class LayerCache:
+    """The window, the compressed rows, the index keys and the open groups of one layer.
+
+    `arrays` holds, each with a leading batch axis:
+
+    - `window`: a ring of the latest rows;
+    - `rows` and `keys`: one per complete group, in buffers with room to spare;
+    - `open_rows` and `open_keys`: rings of the compressors' latest inputs.
+    """
+
+    def __init__(self, layout: Layout, arrays: dict[str, mx.array] | None = None) -> None:
+        self.layout = layout
+        self.arrays = arrays or {}
+        self.offsets: list[int] = []
+        """Tokens read, for each batch row. Empty until the first call sets the batch size."""
+
+    @property
+    def offset(self) -> int:
+        return max(self.offsets, default=0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def state(self) -> dict[str, mx.array]:
+        return self.arrays
+
+    def is_trimmable(self) -> bool:
+        return False
+
+    def reserve(self, batch: int, tokens: int, growth: int = GROWTH) -> None:
+        """Make room for `tokens` more in each batch row."""
+        if not self.arrays:
+            self.arrays, self.offsets = self.layout.empty(batch), [0] * batch
+        for name, op in self.layout.compressors.items():
+            # One spare row, for batch rows that complete fewer groups than their neighbours.
+            needed = self.offset + tokens + op.ratio * (batch > 1)
+            short = -(-needed // growth) * growth // op.ratio - self.arrays[name].shape[1]
+            if short > 0:
+                spare = op.rows.zeros(batch, short)
+                self.arrays[name] = mx.concatenate([self.arrays[name], spare], axis=1)
+
+    def advance(self, lengths: Sequence[int]) -> None:
+        self.offsets = [at + length for at, length in zip(self.offsets, lengths, strict=True)]
+
+    def slide(self, step: Step, rope: Rope, kv: mx.array, norm: mx.array) -> Seen:
+        """Put this chunk's rows in the window, and return the window as its queries see it."""
+        layout, ring = self.layout, self.arrays["window"]
+        op = WindowRows(layout.rows, layout.slots, layout.eps)
+        fresh, self.arrays["window"] = step.backend.run(
+            op, kv, norm, step.turns(rope), ring, step.cursor
+        )
+        return Seen(ring, fresh)
+
+    def compress(
+        self,
+        step: Step,
+        rope: Rope,
+        name: str,
+        values: mx.array,
+        gates: mx.array,
+        ape: mx.array,
+        norm: mx.array,
+    ) -> None:
+        """Append to the buffer `name` the rows of the groups that this chunk completes."""
+        op, ring = self.layout.compressors[name], f"open_{name}"
+        turns = step.group_turns(rope, op.ratio)
+        rows, self.arrays[ring] = step.backend.run(
+            op, values, gates, ape, norm, turns, self.arrays[ring], step.cursor
+        )
+        if rows.size:
+            # A new handle, so that the write cannot reach a copy of this cache. MLX still writes
+            # in place when nothing else holds the buffer.
+            buffer = self.arrays[name] = mx.array(self.arrays[name])
+            buffer[mx.arange(rows.shape[0])[:, None], step.groups(op.ratio)] = rows
+
+    def select(self, step: Step, rope: Rope, q: mx.array, weights: mx.array, k: int) -> mx.array:
+        """`[batch, tokens, k]`: the compressed rows whose keys score best; -1 for none."""
+        keys, ratio, run = self.layout.keys, self.layout.ratio, step.backend.run
+        assert keys is not None
+        batch, tokens, heads, _ = q.shape
+        q = run(IndexQueries(keys, heads), q, step.turns(rope))
+        count = max(-(-step.extents[ratio].visible // KEY_BLOCK), 1) * KEY_BLOCK
+        block = max(1, _SCORES_PER_DISPATCH // (batch * count))
+        picks = []
+        for start in range(0, tokens, block):
+            cursor = step.cursor + mx.array([start, 0]) if start else step.cursor
+            part = (q[:, start : start + block], weights[:, start : start + block])
+            scores = run(IndexScores(keys, heads, ratio), *part, self.arrays["keys"], cursor, count)
+            picks.append(run(TopK(k, rounds=count > SEGMENT), scores))
+        return mx.concatenate(picks, axis=1)
+
+    def attend(
+        self,
+        step: Step,
+        rope: Rope,
+        q: mx.array,
+        sinks: mx.array,
+        window: Seen,
+        picks: mx.array | None,
+    ) -> mx.array:
+        """Attention over the window and the compressed rows: those picked, or else all."""
+        layout, seen = self.layout, window
+        if layout.ratio:
+            extent = step.extents[layout.ratio].visible
+            seen = Seen(window.ring, window.fresh, self.arrays["rows"], extent, picks)
+        batch, tokens, heads, _ = q.shape
+        picked = 0 if picks is None else picks.shape[-1]
+        split = batch * tokens < SPLIT_BELOW
+        op = Attend(layout.rows, heads, layout.window, layout.ratio, picked, layout.eps, split)
+        return step.backend.run(op, q, step.turns(rope), sinks, seen, step.cursor)

@@ -1,0 +1,189 @@
+"""Model configs, their validation, and the plan that each layer is built from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from .errors import Error
+
+ROPE_DIMS = 64
+"""How many trailing values of a row carry the rotary position."""
+
+INDEXED_RATIO = 4
+"""Layers of this ratio overlap their groups and pick rows with an indexer."""
+
+RATIOS = (0, INDEXED_RATIO, 128)
+
+# Settings that change the maths, with the one value that is implemented.
+_FIXED = {
+    "model_type": "deepseek_v4",
+    "qk_rope_head_dim": ROPE_DIMS,
+    "num_key_value_heads": 1,
+    "n_shared_experts": 1,
+    "scoring_func": "sqrtsoftplus",
+    "norm_topk_prob": True,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+}
+_MAY_BE_ZERO = {"num_hash_layers", "swiglu_limit", "dspark_block_size", "hc_eps"}
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rope:
+    """A table of rotary frequencies."""
+
+    base: float
+    yarn: Yarn | None = None
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """What one layer is made of."""
+
+    ratio: int
+    """Tokens per compressed row; 0 for a layer that has only its window."""
+    rope: Rope
+    hashed: bool
+    """Whether the token id, not the router's score, chooses the experts."""
+
+    @property
+    def indexed(self) -> bool:
+        return self.ratio == INDEXED_RATIO
+
+
+@dataclass(frozen=True)
+class Config:
+    """The sizes of a DeepSeek V4 model, named as in its config.json."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    compress_ratios: tuple[int, ...]
+    """One per layer, then one per draft stage."""
+    num_attention_heads: int
+    head_dim: int
+    q_lora_rank: int
+    o_groups: int
+    o_lora_rank: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    n_routed_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    num_hash_layers: int
+    routed_scaling_factor: float = 1.5
+    swiglu_limit: float = 10.0
+    sliding_window: int = 128
+    hc_mult: int = 4
+    hc_sinkhorn_iters: int = 20
+    hc_eps: float = 1e-6
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    compress_rope_theta: float = 160000.0
+    rope_scaling: Yarn | None = None
+    max_position_embeddings: int = 1 << 20
+    dspark_block_size: int = 0
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Config:
+        """Read the contents of a config.json. Keys that do not bear on the maths are ignored."""
+        for key, wanted in _FIXED.items():
+            if values.get(key, wanted) != wanted:
+                raise _refusal(key, values[key], f"only {wanted!r} is supported")
+        known = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
+        missing = [f.name for f in fields(cls) if f.default is MISSING and f.name not in known]
+        if missing:
+            raise Error(
+                f"The config lacks {', '.join(missing)}. "
+                "Use the config.json that came with a DeepSeek V4 checkpoint."
+            )
+        if not isinstance(known["compress_ratios"], list | tuple):
+            raise _refusal("compress_ratios", known["compress_ratios"], "it must be a list")
+        known["compress_ratios"] = tuple(known["compress_ratios"])
+        if "rope_scaling" in known:
+            known["rope_scaling"] = _read_yarn(known["rope_scaling"])
+        return cls(**known)
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+        layers, index_dim = self.num_hidden_layers, self.index_head_dim
+        rules = {
+            "compress_ratios": (
+                len(self.compress_ratios) >= layers
+                and all(type(r) is int and r in RATIOS for r in self.compress_ratios),
+                f"it needs one of {RATIOS} for each of the {layers} layers (num_hidden_layers)",
+            ),
+            "head_dim": (
+                self.head_dim > ROPE_DIMS and self.head_dim % 64 == 0,
+                "it must be a multiple of 64, at least 128",
+            ),
+            "index_head_dim": (
+                index_dim >= ROPE_DIMS and index_dim & (index_dim - 1) == 0,
+                "it must be a power of two, at least 64",
+            ),
+            "o_groups": (
+                self.num_attention_heads % self.o_groups == 0,
+                "it must divide num_attention_heads",
+            ),
+            "num_experts_per_tok": (
+                self.num_experts_per_tok <= self.n_routed_experts,
+                "it cannot exceed n_routed_experts",
+            ),
+        }
+        for key, (holds, rule) in rules.items():
+            if not holds:
+                raise _refusal(key, getattr(self, key), rule)
+
+    def plan(self, index: int) -> LayerPlan:
+        """The plan of layer `index`. Draft stages are numbered on from the last layer."""
+        ratio = self.compress_ratios[index]
+        rope = Rope(self.compress_rope_theta, self.rope_scaling) if ratio else Rope(self.rope_theta)
+        return LayerPlan(ratio, rope, hashed=index < self.num_hash_layers)
+
+    @property
+    def plans(self) -> list[LayerPlan]:
+        return [self.plan(index) for index in range(self.num_hidden_layers)]
+
+
+def _read_yarn(scaling: Any) -> Yarn:
+    if not isinstance(scaling, Mapping) or scaling.get("type", scaling.get("rope_type")) != "yarn":
+        raise _refusal("rope_scaling", scaling, "only YaRN is supported")
+    try:
+        yarn = Yarn(**{f.name: scaling[f.name] for f in fields(Yarn) if f.name in scaling})
+    except TypeError:
+        rule = "it needs factor and original_max_position_embeddings"
+        raise _refusal("rope_scaling", scaling, rule) from None
+    _check_numbers(yarn)
+    return yarn
+
+
+def _check_numbers(record: Config | Yarn) -> None:
+    for field in fields(record):
+        kinds = {"int": (int,), "float": (int, float)}.get(str(field.type))
+        if kinds is None:
+            continue
+        value = getattr(record, field.name)
+        if type(value) not in kinds or not 0 <= value < math.inf:
+            raise _refusal(field.name, value, f"it must be a positive {field.type}")
+        if value == 0 and field.name not in _MAY_BE_ZERO:
+            raise _refusal(field.name, value, "it cannot be zero")
+
+
+def _refusal(key: str, value: object, rule: str) -> Error:
+    return Error(
+        f"The config has {key} = {value!r}, but {rule}. "
+        "Check that the config belongs to a DeepSeek V4 checkpoint."
+    )

@@ -1,0 +1,9 @@
+"""The errors and warnings that users meet."""
+
+
+class Error(Exception):
+    """Base of every error that a user can cause. Its message names the cause and a next step."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A kernel could not be used, so its plain-MLX reference runs in its place."""

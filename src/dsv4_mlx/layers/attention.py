@@ -1,0 +1,84 @@
+"""Attention over a short window of raw rows and a long history of compressed ones."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from ..cache import LayerCache, Step
+from ..config import Config, LayerPlan
+from .linear import Norm, project, project_groups
+
+
+class Compressor(nn.Module):
+    """Pools each group of tokens into one row of the cache's buffer `into`."""
+
+    def __init__(self, config: Config, plan: LayerPlan, width: int, into: str) -> None:
+        super().__init__()
+        # Overlapping groups use each token twice, through separate channels.
+        channels = width * (2 if plan.indexed else 1)
+        self.wkv = nn.Linear(config.hidden_size, channels, bias=False)
+        self.wgate = nn.Linear(config.hidden_size, channels, bias=False)
+        self.ape = mx.zeros((plan.ratio, channels))
+        self.norm = Norm(width, config.rms_norm_eps)
+        self.rope, self.into = plan.rope, into
+
+    def __call__(self, values: mx.array, gates: mx.array, step: Step, cache: LayerCache) -> None:
+        cache.compress(step, self.rope, self.into, values, gates, self.ape, self.norm.weight)
+
+
+class Indexer(nn.Module):
+    """Picks the compressed rows that a token attends to, by scoring small keys of its own."""
+
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        heads, width = config.index_n_heads, config.index_head_dim
+        self.wq_b = nn.Linear(config.q_lora_rank, heads * width, bias=False)
+        self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
+        self.compressor = Compressor(config, plan, width, into="keys")
+        self.rope, self.heads, self.topk = plan.rope, heads, config.index_topk
+
+    def __call__(self, q: mx.array, weights: mx.array, step: Step, cache: LayerCache) -> mx.array:
+        q = mx.unflatten(q, -1, (self.heads, -1))
+        return cache.select(step, self.rope, q, weights, self.topk)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        hidden, heads, width = config.hidden_size, config.num_attention_heads, config.head_dim
+        groups, eps = config.o_groups, config.rms_norm_eps
+        self.wq_a = nn.Linear(hidden, config.q_lora_rank, bias=False)
+        self.q_norm = Norm(config.q_lora_rank, eps)
+        self.wq_b = nn.Linear(config.q_lora_rank, heads * width, bias=False)
+        self.wkv = nn.Linear(hidden, width, bias=False)
+        self.kv_norm = Norm(width, eps)
+        self.attn_sink = mx.zeros((heads,))
+        self.wo_a = SwitchLinear(heads * width // groups, config.o_lora_rank, groups, bias=False)
+        self.wo_b = nn.Linear(groups * config.o_lora_rank, hidden, bias=False)
+        self.compressor = Compressor(config, plan, width, into="rows") if plan.ratio else None
+        self.indexer = Indexer(config, plan) if plan.indexed else None
+        self.rope, self.heads, self.groups = plan.rope, heads, groups
+
+    def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
+        """`[batch, tokens, hidden]` -> the same."""
+        backend, indexer = step.backend, self.indexer
+        compressors = [c for c in (self.compressor, indexer and indexer.compressor) if c]
+
+        # Everything that reads x goes in one launch, and everything that reads the latent in another.
+        precise = [w for c in compressors for w in (c.wkv, c.wgate)]
+        precise += [indexer.weights_proj] if indexer else []
+        latent, kv, *pooled = project(backend, x, [self.wq_a, self.wkv], precise=precise)
+        queries = [self.wq_b, indexer.wq_b] if indexer else [self.wq_b]
+        q, *index_q = project(backend, latent, queries, norm=self.q_norm)
+
+        window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
+        for n, compressor in enumerate(compressors):
+            compressor(pooled[2 * n], pooled[2 * n + 1], step, cache)
+        picks = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
+
+        q = mx.unflatten(q, -1, (self.heads, -1))
+        out = cache.attend(step, self.rope, q, self.attn_sink, window, picks)
+        out = project_groups(backend, out.reshape(step.tokens.size, self.groups, -1), self.wo_a)
+        return project(backend, mx.unflatten(out, 0, x.shape[:2]), [self.wo_b])[0]

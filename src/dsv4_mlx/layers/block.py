@@ -1,0 +1,31 @@
+"""One layer: attention, then experts, each between a read and a write of the streams."""
+
+from __future__ import annotations
+
+import mlx.nn as nn
+
+from ..cache import LayerCache, Step
+from ..config import Config, LayerPlan
+from ..ops.hyper_mix import Streams
+from .attention import Attention
+from .experts import MoE
+from .hyper import HyperConnection
+from .linear import Norm
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        self.hc_attn = HyperConnection(config)
+        self.attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.attn = Attention(config, plan)
+        self.hc_ffn = HyperConnection(config)
+        self.ffn_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.ffn = MoE(config, plan)
+        self.plan = plan
+
+    def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
+        values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
+        streams = Streams(values, self.attn(x, step, cache), mix)
+        values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
+        return Streams(values, self.ffn(x, step), mix)

@@ -1,0 +1,120 @@
+"""The mixture of experts: a router, the routed experts and one shared expert."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from ..backend import Backend
+from ..cache import Step
+from ..config import Config, LayerPlan
+from ..ops import linear as ops
+from ..ops.few_experts import FewExperts, swiglu
+from ..ops.matrix import Dense, Matrix
+from ..ops.matvec import MAX_TOKENS
+from ..ops.route import Route
+from .linear import matrix_of, project, project_experts
+
+_SORT_FROM = 64
+"""Below this many (token, expert) pairs, MLX's own expert matmul gains nothing from sorting."""
+_MAX_PAIRS = 1 << 15
+"""MLX's expert matmul has been wrong on some chips for more rows than this."""
+
+
+class Router(nn.Module):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        experts, used = config.n_routed_experts, config.num_experts_per_tok
+        self.weight = mx.zeros((experts, config.hidden_size))
+        if plan.hashed:
+            self.tid2eid = mx.zeros((config.vocab_size, used), mx.int32)
+        else:
+            self.bias = mx.zeros((experts,))
+        # Neither has a gradient: they only choose.
+        self.freeze(keys=["tid2eid", "bias"])
+        self.settings = partial(Route, experts, used, plan.hashed, config.routed_scaling_factor)
+
+    def __call__(self, x: mx.array, ids: mx.array, backend: Backend) -> tuple[mx.array, mx.array]:
+        """`[tokens, hidden]` and token ids -> the chosen experts and their weights."""
+        matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
+        (logits,) = ops.project(backend, x, [matrix], [mx.float32])
+        op = self.settings(few=ids.size < 8)
+        return backend.run(op, logits, self.tid2eid if op.hashed else self.bias, ids)
+
+
+class Expert(nn.Module):
+    """The three matrices of a SwiGLU, or three stacks of them."""
+
+    def __init__(self, config: Config, linear: Callable[[int, int], nn.Module]) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.moe_intermediate_size
+        self.w1, self.w3 = linear(hidden, inner), linear(hidden, inner)
+        self.w2 = linear(inner, hidden)
+
+    def on_kernels(self, backend: Backend, dtype: mx.Dtype) -> list[Matrix]:
+        """Those of w1, w3 and w2 that our kernels multiply by."""
+        matrices = (matrix_of(module) for module in (self.w1, self.w3, self.w2))
+        return [m for m in matrices if m is not None and ops.on_kernel(backend, m, dtype, dtype)]
+
+
+class MoE(nn.Module):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        stack = partial(SwitchLinear, num_experts=config.n_routed_experts, bias=False)
+        self.gate = Router(config, plan)
+        self.experts = Expert(config, stack)
+        self.shared_experts = Expert(config, partial(nn.Linear, bias=False))
+        self.limit, self.used = config.swiglu_limit, config.num_experts_per_tok
+
+    def __call__(self, x: mx.array, step: Step) -> mx.array:
+        """`[batch, tokens, hidden]` -> the same."""
+        rows, ids, block = x.flatten(0, 1), step.tokens.flatten(), _MAX_PAIRS // self.used
+        parts = []
+        for start in range(0, ids.size, block):
+            part = rows[start : start + block]
+            chosen, weights = self.gate(part, ids[start : start + block], step.backend)
+            parts.append(self._mix(part, chosen, weights, step.backend))
+        return mx.concatenate(parts).reshape(x.shape)
+
+    def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
+        routed = self.experts.on_kernels(backend, x.dtype)
+        shared = self.shared_experts.on_kernels(backend, x.dtype)
+        if x.shape[0] <= MAX_TOKENS and all(
+            len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)
+        ):
+            up, down = ((routed[n].format, shared[n].format) for n in (0, 2))
+            sizes = (x.shape[1], shared[0].rows, self.used)
+            op = FewExperts(up, down, x.dtype, *sizes, self.limit, few=chosen.size < 8)
+            return backend.run(op, x, chosen, weights, routed, shared)
+        each = self._routed(x, chosen, backend, ordered=bool(routed) or chosen.size >= _SORT_FROM)
+        return _weighted_sum(each, weights, self._shared(x, backend))
+
+    def _routed(self, x: mx.array, chosen: mx.array, backend: Backend, ordered: bool) -> mx.array:
+        """`[tokens, used, hidden]`. Sorting by expert lets its tokens share one read of it."""
+        ids = chosen.flatten()
+        order = mx.argsort(ids) if ordered else mx.arange(ids.size)
+        ids, x = ids[order] if ordered else ids, x[order // self.used]
+
+        def apply(stack: nn.Module, x: mx.array) -> mx.array:
+            return project_experts(backend, x, stack, ids, ordered=ordered)
+
+        w = self.experts
+        out = apply(w.w2, _activate(apply(w.w1, x), apply(w.w3, x), self.limit))
+        return mx.unflatten(out[mx.argsort(order)] if ordered else out, 0, chosen.shape)
+
+    def _shared(self, x: mx.array, backend: Backend) -> mx.array:
+        w = self.shared_experts
+        gate, up = project(backend, x, [w.w1, w.w3])
+        return project(backend, _activate(gate, up, self.limit), [w.w2])[0]
+
+
+def _activate(gate: mx.array, up: mx.array, limit: float) -> mx.array:
+    return swiglu(gate, up, limit).astype(gate.dtype)
+
+
+def _weighted_sum(each: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
+    return ((each * weights[..., None]).sum(axis=1) + shared).astype(shared.dtype)

@@ -1,0 +1,146 @@
+"""Linear modules, and the bridge from modules to the ops that multiply by them.
+
+MLX's own formats live in MLX's and mlx-lm's own classes, so that their tools recognise them. A
+module of any other class, such as a LoRA adapter, is simply called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+
+from ..backend import Backend
+from ..ops import linear as ops
+from ..ops.blocks import Blocks
+from ..ops.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat
+from ..ops.products import exact_product
+from ..ops.rope import rms
+
+_PLANES = ("weight", "scales", "biases")
+_QUANTIZED = {
+    nn.Linear: nn.QuantizedLinear,
+    nn.Embedding: nn.QuantizedEmbedding,
+    SwitchLinear: QuantizedSwitchLinear,
+}
+
+
+class Norm(nn.Module):
+    """The weight of an RMS norm, which ops apply as part of a larger step."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = mx.ones((width,))
+        self.eps = eps
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return rms(x, self.weight, self.eps).astype(x.dtype)
+
+
+class BlockLinear(nn.Module):
+    """A matrix, a stack of them or an embedding table, in one of GGUF's block formats."""
+
+    format: Blocks
+
+    def __call__(self, x: mx.array, ids: mx.array | None = None, **_: Any) -> mx.array:
+        matrix = matrix_of(self)
+        assert matrix is not None
+        if ids is None:
+            return exact_product(x, matrix).astype(x.dtype)
+        rows = mx.broadcast_to(x, (*ids.shape, 1, x.shape[-1])).flatten(0, -2)
+        out = exact_product(rows, matrix, ids.flatten()).astype(x.dtype)
+        return out.reshape(*ids.shape, 1, -1)
+
+
+def module_for(matrix: Matrix, kind: type[nn.Module]) -> nn.Module:
+    """A module around `matrix`, in the role of nn.Linear, nn.Embedding or SwitchLinear."""
+    format, settings = matrix.format, {}
+    if isinstance(format, Blocks):
+        kind, settings = BlockLinear, {"format": format}
+    elif isinstance(format, Microscaled | Affine):
+        kind, settings = _QUANTIZED[kind], {"biases": None, "global_scale": None, **format.options}
+    # The constructors would draw and quantise random weights only to have them replaced.
+    module = kind.__new__(kind)
+    nn.Module.__init__(module)
+    for name, value in (settings | dict(zip(_PLANES, matrix.planes, strict=False))).items():
+        setattr(module, name, value)
+    if kind is nn.QuantizedEmbedding:
+        module.num_embeddings = matrix.rows
+        module.dims = module.scales.shape[-1] * module.group_size
+    if not isinstance(format, Dense):
+        module.freeze()
+    return module
+
+
+def matrix_of(module: nn.Module) -> Matrix | None:
+    """The matrix that `module` multiplies by, or None if it does anything more than that."""
+    kind = type(module)
+    format: WeightFormat
+    if "bias" in module:
+        return None
+    if kind in _QUANTIZED:
+        format = Dense(module.weight.dtype)
+    elif kind is BlockLinear:
+        format = module.format
+    elif kind not in _QUANTIZED.values() or module.mode == "nvfp4":
+        return None
+    elif module.mode == "affine":
+        format = Affine(module.bits, module.group_size, module.scales.dtype)
+    else:
+        format = Microscaled(module.bits)
+    return Matrix(format, tuple(module[p] for p in _PLANES if module.get(p) is not None))
+
+
+def project(
+    backend: Backend,
+    x: mx.array,
+    modules: Sequence[nn.Module] = (),
+    *,
+    precise: Sequence[nn.Module] = (),
+    norm: Norm | None = None,
+) -> list[mx.array]:
+    """Apply linear modules to one input, in as few launches as possible.
+
+    The outputs of `modules` come first, in the type of `x`; then those of `precise`, in float32.
+    """
+    results = [x.dtype] * len(modules) + [mx.float32] * len(precise)
+    modules = [*modules, *precise]
+    plain = {n: matrix for n, m in enumerate(modules) if (matrix := matrix_of(m)) is not None}
+    outputs = ops.project(
+        backend,
+        x,
+        list(plain.values()),
+        [results[n] for n in plain],
+        None if norm is None else (norm.weight, norm.eps),
+    )
+    done = dict(zip(plain, outputs, strict=True))
+    return [
+        done[n] if n in done else module(x if norm is None else norm(x)).astype(results[n])
+        for n, module in enumerate(modules)
+    ]
+
+
+def project_groups(backend: Backend, x: mx.array, stack: nn.Module) -> mx.array:
+    """`x: [tokens, groups, columns]`, each group by its matrix -> `[tokens, groups * rows]`."""
+    if (matrix := matrix_of(stack)) is not None:
+        return ops.project_groups(backend, x, matrix)
+    by_group = stack(x.swapaxes(0, 1), mx.arange(x.shape[1]))
+    return by_group.swapaxes(0, 1).flatten(1).astype(x.dtype)
+
+
+def project_experts(
+    backend: Backend, x: mx.array, stack: nn.Module, ids: mx.array, *, ordered: bool
+) -> mx.array:
+    """Row i of `x` by expert `ids[i]`."""
+    if (matrix := matrix_of(stack)) is not None:
+        return ops.project_experts(backend, x, matrix, ids, ordered=ordered)
+    return stack(x[:, None], ids, sorted_indices=ordered)[:, 0].astype(x.dtype)
+
+
+def look_up(table: nn.Module, tokens: mx.array, dtype: mx.Dtype) -> mx.array:
+    """The rows of an embedding table."""
+    matrix = matrix_of(table)
+    return (table(tokens) if matrix is None else matrix.select(tokens).dequantize()).astype(dtype)

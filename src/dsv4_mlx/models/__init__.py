@@ -1,0 +1,5 @@
+"""Whole models."""
+
+from .v4 import Model
+
+__all__ = ["Model"]

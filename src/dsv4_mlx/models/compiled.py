@@ -1,0 +1,71 @@
+"""Decode steps under `mx.compile`. Decode is bound by the host, and this halves its work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from ..cache import LayerCache, Step
+from ..cache.step import Extent, extents_of
+from ..ops.cursor import make_cursor
+
+if TYPE_CHECKING:
+    from .v4 import Model
+
+_KEPT = 8
+"""How many shapes of step stay compiled."""
+
+Arrays = list[dict[str, mx.array]]
+
+
+class CompiledSteps:
+    """One graph for each shape of step and each set of groups that it can complete.
+
+    Offsets are arrays and buffers have room to spare, so a graph serves until a buffer grows.
+    """
+
+    def __init__(self) -> None:
+        self._graphs: dict[Any, Callable[..., tuple[mx.array, Arrays]]] = {}
+
+    def run(
+        self,
+        model: Model,
+        tokens: mx.array,
+        offsets: Sequence[int],
+        lengths: Sequence[int],
+        cache: list[LayerCache],
+    ) -> mx.array:
+        capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.ratio}
+        extents = extents_of(offsets, lengths)
+        closing = tuple(extents[ratio].closing for ratio in capacity)
+        arguments = (tokens, make_cursor(offsets, lengths), [entry.arrays for entry in cache])
+        key = (tokens.shape, *capacity.values(), model.backend, model.dtype, model.round_trips)
+        graph = self._graphs.pop(key, None)
+        if graph is None:
+            graph = _compile(model, capacity)
+            if tokens.shape[1] == 1:
+                # Trace what later steps will need now, so that none of them stalls.
+                for small in range(len(capacity) + 1):
+                    graph(*arguments, tuple(int(r in sorted(capacity)[:small]) for r in capacity))
+        self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: graph}
+        logits, arrays = graph(*arguments, closing)
+        for entry, updated in zip(cache, arrays, strict=True):
+            entry.arrays = updated
+        return logits
+
+
+def _compile(model: Model, capacity: dict[int, int]) -> Callable[..., tuple[mx.array, Arrays]]:
+    def step(
+        tokens: mx.array, cursor: mx.array, arrays: Arrays, closing: tuple[int, ...]
+    ) -> tuple[mx.array, Arrays]:
+        extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
+        cache = model.make_cache()
+        for entry, held in zip(cache, arrays, strict=True):
+            entry.arrays = dict(held)
+        logits, _ = model.forward(Step(model.backend, tokens, cursor, extents), cache)
+        return logits, [entry.arrays for entry in cache]
+
+    # The weights are inputs, not constants, so that the graph follows any change to them.
+    return mx.compile(step, inputs=model)

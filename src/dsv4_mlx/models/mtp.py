@@ -1,0 +1,33 @@
+"""The multi-token-prediction head of the first V4 release: one more layer, one token further."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..cache import LayerCache, Step
+from ..config import Config, LayerPlan
+from ..layers.block import Block
+from ..layers.hyper import HyperConnection
+from ..layers.linear import Norm, project
+from ..ops.hyper_mix import Streams
+
+
+class MTP(Block):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__(config, plan)
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.enorm, self.hnorm = Norm(hidden, eps), Norm(hidden, eps)
+        self.e_proj = nn.Linear(hidden, hidden, bias=False)
+        self.h_proj = nn.Linear(hidden, hidden, bias=False)
+        self.hc_head = HyperConnection(config, head=True)
+        self.norm = Norm(hidden, eps)
+
+    def predict(
+        self, trunk: mx.array, embedded: mx.array, step: Step, cache: LayerCache
+    ) -> mx.array:
+        """The trunk's final streams at t, and token t+1 embedded -> the head's input for t+2."""
+        (carried,) = project(step.backend, trunk, [self.h_proj], norm=self.hnorm)
+        (added,) = project(step.backend, embedded, [self.e_proj], norm=self.enorm)
+        streams = self(Streams.of(carried + added[:, :, None]), step, cache)
+        return self.hc_head(streams, self.norm, step.backend)[1]

@@ -1,0 +1,206 @@
+"""Mixed attention: one softmax over the window, the compressed rows and the sink.
+
+    q      [batch, tokens, heads, width]   the output of `wq_b`: not yet normed or turned
+    turns  [batch, tokens, 64]
+    sinks  [heads]                         float32
+    seen   the rows, in their stored format; each is both key and value of every head
+    ->     the same shape and type as q, turned back
+
+Scores and sums are float32.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from .cursor import RING_SLACK, look_back, positions, take_rows
+from .examples import Draw, ragged_cursor
+from .rope import rms, rotate
+from .rows import RowFormat
+
+SPLIT_BELOW = 32
+"""With fewer tokens than this, each token's rows are split over threadgroups to fill the GPU."""
+
+_ROWS_PER_PASS = 32
+_MAX_PARTS = 32
+_PRODUCTS_PER_DISPATCH = 1 << 28
+"""Tokens x heads x rows in one dispatch, since macOS kills a long one."""
+_REFERENCE_TOKENS = 128
+
+
+class Seen(NamedTuple):
+    """The rows that a chunk of queries can see."""
+
+    ring: mx.array
+    """`[batch, slots, stored]`: window rows before the chunk."""
+    fresh: mx.array
+    """`[batch, tokens, stored]`: the chunk's own window rows."""
+    compressed: mx.array | None = None
+    """`[batch, capacity, stored]`."""
+    extent: int = 0
+    """No query sees more compressed rows than this."""
+    picks: mx.array | None = None
+    """`[batch, tokens, k]` row numbers, -1 for none. Without it, every complete row is seen."""
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    rows: RowFormat
+    heads: int
+    window: int
+    ratio: int
+    picked: int
+    """How many rows an indexer picks; 0 without one."""
+    eps: float
+    split: bool
+
+    def weights(
+        self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array, at: slice
+    ) -> tuple[list[mx.array], list[mx.array]]:
+        """The attention weights of the tokens `at`, and the rows that they weigh.
+
+        Weights are `[batch, tokens, heads, n]` for the window, the compressed rows if there are
+        any, and last the sink. Rows are `[batch, 1 or tokens, n, width]`.
+        """
+        batch = q.shape[0]
+        query = rotate(rms(q[:, at], None, self.eps), turns[:, at, None]) * self.rows.width**-0.5
+        now = positions(cursor, batch, at.start, at.stop)[..., None]
+        then = positions(cursor, batch, at.start - self.window + 1, at.stop)
+        stored = [look_back(seen.ring, seen.fresh, cursor, then)[:, None]]
+        then = then[:, None]
+        masks = [(then >= 0) & (then <= now) & (then > now - self.window)]
+        if seen.compressed is not None and seen.picks is not None:
+            stored.append(take_rows(seen.compressed, mx.maximum(seen.picks[:, at], 0)))
+            masks.append(seen.picks[:, at] >= 0)
+        elif seen.compressed is not None and seen.extent:
+            stored.append(seen.compressed[:, None, : seen.extent])
+            masks.append(mx.arange(seen.extent) < (now + 1) // self.ratio)
+        rows = [self.rows.unpack(part) for part in stored]
+        scores = [
+            mx.where(mask[:, :, None], _times(query, part.swapaxes(2, 3)), -mx.inf)
+            for part, mask in zip(rows, masks, strict=True)
+        ]
+        scores.append(mx.broadcast_to(sinks[:, None], (*query.shape[:3], 1)))
+        edges = [sum(part.shape[-1] for part in scores[:n]) for n in range(1, len(scores))]
+        return mx.split(mx.softmax(mx.concatenate(scores, axis=-1), axis=-1), edges, axis=-1), rows
+
+    def reference(
+        self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array
+    ) -> mx.array:
+        blocks = []
+        for start in range(0, q.shape[1], _REFERENCE_TOKENS):
+            at = slice(start, min(start + _REFERENCE_TOKENS, q.shape[1]))
+            weights, rows = self.weights(q, turns, sinks, seen, cursor, at)
+            first, *rest = map(_times, weights, rows)
+            blocks.append(rotate(sum(rest, first), turns[:, at, None], inverse=True))
+        return mx.concatenate(blocks, axis=1).astype(q.dtype)
+
+    def kernel(
+        self,
+        target: Target,
+        q: mx.array,
+        turns: mx.array,
+        sinks: mx.array,
+        seen: Seen,
+        cursor: mx.array,
+    ) -> mx.array:
+        if spare := -self.heads % 8:
+            q, sinks = mx.pad(q, [(0, 0), (0, 0), (0, spare), (0, 0)]), mx.pad(sinks, (0, spare))
+        batch, tokens, heads, _ = q.shape
+        rows = self.window + (self.picked or seen.extent)
+        block = max(1, _PRODUCTS_PER_DISPATCH // (batch * heads * rows))
+        blocks = []
+        for start in range(0, tokens, block):
+            at = slice(start, start + block)
+            picks = None if seen.picks is None else seen.picks[:, at]
+            upto = seen._replace(fresh=seen.fresh[:, : at.stop], picks=picks)
+            blocks.append(self._launch(target, q[:, at], turns[:, at], sinks, upto, cursor))
+        out = blocks[0] if len(blocks) == 1 else mx.concatenate(blocks, axis=1)
+        return out[:, :, : self.heads] if spare else out
+
+    def _launch(
+        self,
+        target: Target,
+        q: mx.array,
+        turns: mx.array,
+        sinks: mx.array,
+        seen: Seen,
+        cursor: mx.array,
+    ) -> mx.array:
+        """Attend for the last `q.shape[1]` tokens of `seen.fresh`."""
+        batch, tokens, heads, width = q.shape
+        widest = 16 if self.split or q.dtype.size > 2 else target.tiles.attention_heads
+        block = next(n for n in (32, 16, 8) if n <= widest and heads % n == 0)
+        passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or seen.extent))
+        parts = min(passes, _MAX_PARTS) if self.split else 1
+        inputs = {"q": q, "turns": turns, "sinks": sinks, "ring": seen.ring, "fresh": seen.fresh}
+        # A layer without compressed rows binds the ring in their place and never reads it.
+        inputs["compressed"] = seen.ring if seen.compressed is None else seen.compressed
+        inputs["cursor"] = cursor
+        if seen.picks is not None:
+            inputs["picks"] = seen.picks
+        # A part is `width` weighted sums, then its largest score and its sum of weights, padded.
+        partial = ((batch, tokens, heads, parts, width + 8), mx.float32)
+        (out,) = target.launch(
+            "attend",
+            inputs,
+            {"out": partial if self.split else (q.shape, q.dtype)},
+            groups=(tokens * (heads // block), parts, batch),
+            simds=width // 64,
+            template={
+                "T": q.dtype,
+                "HEADS": heads,
+                "BLOCK": block,
+                "WINDOW": self.window,
+                "SLOTS": seen.ring.shape[1],
+                "RATIO": self.ratio,
+                "PICKED": self.picked,
+                "SPLIT": self.split,
+            },
+            defines={
+                "ROWS": self.rows.kernel_type,
+                "NORM_EPS": self.eps,
+                "PICK(i)": "picks[i]" if self.picked else "0",
+            },
+        )
+        if not self.split:
+            return out
+        return target.launch(
+            "attend_merge",
+            {"parts": out, "turns": turns, "sinks": sinks},
+            {"out": (q.shape, q.dtype)},
+            groups=(batch * tokens * heads, 1, 1),
+            simds=-(-width // 256),
+            template={"T": q.dtype, "HEADS": heads, "WIDTH": width},
+        )[0]
+
+    def unsupported(self) -> str | None:
+        return None if self.rows.width <= 512 else "head_dim is over 512"
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, (batch, tokens, context) = Draw(), size
+        cursor = ragged_cursor(size)
+        seen = Seen(
+            draw.rows(self.rows, batch, self.window + RING_SLACK),
+            draw.rows(self.rows, batch, tokens),
+        )
+        if self.ratio:
+            extent = max((context + tokens) // self.ratio, self.picked)
+            seen = seen._replace(compressed=draw.rows(self.rows, batch, extent + 2), extent=extent)
+        if self.picked:
+            picks = draw.integers(0, seen.extent, batch, tokens, self.picked)
+            count = self.picked - (mx.arange(tokens)[:, None] % 4) * (self.picked // 3 + 1)
+            seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
+        q = draw.normal(batch, tokens, self.heads, self.rows.width, dtype=self.rows.dtype, std=3)
+        return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor
+
+
+def _times(left: mx.array, right: mx.array) -> mx.array:
+    """`left @ right`, as one large product when all tokens share `right`."""
+    if right.shape[1] > 1:
+        return left @ right
+    return mx.unflatten(left.flatten(1, 2) @ right[:, 0], 1, left.shape[1:3])

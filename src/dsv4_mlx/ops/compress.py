@@ -1,0 +1,149 @@
+"""The compressor: pool each group of tokens into one row, then norm, turn, round and pack it.
+
+    values, gates  [batch, tokens, channels]     float32; channels = 2 * width if groups overlap
+    ape            [ratio, channels]             added to the gates by position in the group
+    norm           [width]
+    turns          [batch, groups, 64]           at the first position of each group
+    ring           [batch, slots, 2, channels]   the values and gates before this chunk
+    ->             rows [batch, groups, stored], and the ring after this chunk
+
+Group 0 is the one that holds a batch row's offset. A group that the chunk does not complete gives
+a finite but meaningless row, which no query sees and a later call replaces.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from ..config import ROPE_DIMS
+from .cursor import RING_SLACK, advance, look_back
+from .examples import Draw, ragged_cursor
+from .rope import rms, rotate
+from .rows import Fp4Keys, RowFormat
+
+_SIMDS = 4
+
+
+@dataclass(frozen=True)
+class Compress(Op):
+    rows: RowFormat
+    ratio: int
+    overlap: bool
+    """Whether a row also pools the group before its own, through a second set of channels."""
+    eps: float
+
+    @property
+    def span(self) -> int:
+        """How many tokens one row pools."""
+        return self.ratio * (2 if self.overlap else 1)
+
+    @property
+    def ring_shape(self) -> tuple[int, int, int]:
+        return self.span + RING_SLACK, 2, self.rows.width * (2 if self.overlap else 1)
+
+    def pooling(
+        self, fresh: mx.array, ape: mx.array, ring: mx.array, cursor: mx.array, groups: int
+    ) -> tuple[mx.array, mx.array]:
+        """The weights and the values that they pool, both `[batch, groups, span, width]`."""
+        batch, ratio, width = fresh.shape[0], self.ratio, self.rows.width
+        ends = (cursor[:batch, :1] // ratio + mx.arange(1, groups + 1)) * ratio
+        at = ends[..., None] + mx.arange(-self.span, 0)
+        entries = mx.unflatten(look_back(ring, fresh, cursor, at.flatten(1)), 1, at.shape[1:])
+        if self.overlap:
+            entries = mx.concatenate(
+                [entries[:, :, :ratio, :, :width], entries[:, :, ratio:, :, width:]], axis=2
+            )
+            ape = mx.concatenate([ape[:, :width], ape[:, width:]])
+        gates = mx.where(at[..., None] >= 0, entries[:, :, :, 1] + ape, -mx.inf)
+        return mx.softmax(gates, axis=2), entries[:, :, :, 0]
+
+    def reference(
+        self,
+        values: mx.array,
+        gates: mx.array,
+        ape: mx.array,
+        norm: mx.array,
+        turns: mx.array,
+        ring: mx.array,
+        cursor: mx.array,
+    ) -> tuple[mx.array, mx.array]:
+        batch, groups, _ = turns.shape
+        fresh = mx.stack([values, gates], axis=2)
+        rows = self.rows.zeros(batch, 0)
+        if groups:
+            weights, pooled = self.pooling(fresh, ape, ring, cursor, groups)
+            turned = rotate(rms((weights * pooled).sum(axis=2), norm, self.eps), turns)
+            rows = self.rows.pack(self.rows.basis(turned))
+        return rows, advance(ring, fresh, cursor)
+
+    def kernel(
+        self,
+        target: Target,
+        values: mx.array,
+        gates: mx.array,
+        ape: mx.array,
+        norm: mx.array,
+        turns: mx.array,
+        ring: mx.array,
+        cursor: mx.array,
+    ) -> tuple[mx.array, mx.array]:
+        batch, groups, _ = turns.shape
+        length, dtype = self.rows.stored
+        if not groups:
+            # Metal cannot bind an empty buffer, so pool one group and drop it.
+            turns = mx.zeros((batch, 1, ROPE_DIMS))
+        rows, ring = target.launch(
+            "compress",
+            {
+                "values": values,
+                "gates": gates,
+                "ape": ape,
+                "norm": norm,
+                "turns": turns,
+                "ring": ring,
+                "cursor": cursor,
+            },
+            {
+                "rows": ((batch, turns.shape[1], length), dtype),
+                "next_ring": (ring.shape, ring.dtype),
+            },
+            groups=(-(-(turns.shape[1] + ring.shape[1]) // _SIMDS), batch, 1),
+            simds=_SIMDS,
+            template={
+                "T": self.rows.dtype,
+                "RATIO": self.ratio,
+                "SPAN": self.span,
+                "SLOTS": ring.shape[1],
+            },
+            defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
+        )
+        return rows[:, :groups], ring
+
+    def unsupported(self) -> str | None:
+        wrong = isinstance(self.rows, Fp4Keys) and self.rows.width != 128
+        return "index_head_dim must be 128" if wrong else None
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, channels = Draw(), self.ring_shape[2]
+        groups = (size.context % self.ratio + size.tokens) // self.ratio
+        return (
+            draw.normal(size.batch, size.tokens, channels),
+            draw.normal(size.batch, size.tokens, channels),
+            draw.normal(self.ratio, channels),
+            draw.gains(self.rows.width),
+            draw.turns(size.batch, max(groups, 1)),
+            draw.normal(size.batch, *self.ring_shape),
+            ragged_cursor(size),
+        )
+
+    def observe(self, result: Any) -> list[mx.array]:
+        return [self.rows.unpack(result[0]), result[1]]
+
+    @property
+    def tolerance(self) -> float:
+        # A value on the edge between two FP4 codes may land on either.
+        return 5e-2 if isinstance(self.rows, Fp4Keys) else super().tolerance

@@ -1,0 +1,48 @@
+"""Where each batch row stands in its sequence, and the rings that are indexed by position.
+
+A cursor is int32 `[at least 4, 2]`: for each batch row, its offset (the position of the chunk's
+first token) and its length (how many of the chunk's tokens are real, not padding). Spare rows keep
+it at 8 elements, below which Metal would pass it in another address space.
+
+A ring is `[batch, slots, ...]` and keeps position p in slot `p % slots`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+RING_SLACK = 16
+"""Positions that a ring keeps beyond those that the next token needs, for short rewinds."""
+
+
+def make_cursor(offsets: Sequence[int], lengths: Sequence[int]) -> mx.array:
+    rows = [list(row) for row in zip(offsets, lengths, strict=True)]
+    return mx.array(rows + [[0, 0]] * (4 - len(rows)), mx.int32)
+
+
+def positions(cursor: mx.array, batch: int, start: int, stop: int) -> mx.array:
+    """`[batch, stop - start]`: the positions of those tokens of the chunk."""
+    return cursor[:batch, :1] + mx.arange(start, stop, dtype=mx.int32)
+
+
+def take_rows(source: mx.array, index: mx.array) -> mx.array:
+    """`source[b, index[b, ...]]` for every batch row b."""
+    batch = mx.arange(source.shape[0]).reshape(-1, *[1] * (index.ndim - 1))
+    return source[batch, mx.stop_gradient(index)]
+
+
+def look_back(ring: mx.array, fresh: mx.array, cursor: mx.array, at: mx.array) -> mx.array:
+    """The entries at positions `at: [batch, n]`, from the chunk or, before it, from the ring."""
+    batch, slots = ring.shape[:2]
+    ahead = at - cursor[:batch, :1]
+    index = mx.where(ahead >= 0, slots + mx.minimum(ahead, fresh.shape[1] - 1), at % slots)
+    return take_rows(mx.concatenate([ring, fresh], axis=1), index)
+
+
+def advance(ring: mx.array, fresh: mx.array, cursor: mx.array) -> mx.array:
+    """The ring after the real tokens of the chunk."""
+    batch, slots = ring.shape[:2]
+    last = cursor[:batch].sum(axis=1, keepdims=True) - 1
+    return look_back(ring, fresh, cursor, last - (last - mx.arange(slots)) % slots)

@@ -1,0 +1,138 @@
+"""Hyper-Connections: write one sublayer's output into the streams, and read the next one's input.
+
+    streams  see `Streams`
+    fn       [outputs, copies * width]   float32 or float16
+    base     [outputs], scale [3]        for the head: [copies] and [1]
+    norm     [width]
+    ->       the streams with the update written in, the normed input [batch, tokens, width],
+             and the mix with which to write the next update (none for the head)
+
+Both halves are one op because the write and the next projection then share a pass over memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from .examples import Draw
+from .rope import rms
+
+_COLUMNS = 128
+_TOKENS = 8
+
+
+class Streams(NamedTuple):
+    """The residual streams, with a sublayer's output that is not yet written into them."""
+
+    values: mx.array
+    """`[batch, tokens, copies, width]`."""
+    update: mx.array
+    """`[batch, tokens, width]`."""
+    mix: mx.array
+    """float32 `[batch, tokens, copies + 1, copies]`: how much of the update (row 0), and of each
+    old stream (the other rows), goes to each new stream."""
+
+    @classmethod
+    def of(cls, values: mx.array) -> Streams:
+        """Streams with nothing to write."""
+        *tokens, copies, width = values.shape
+        keep = mx.broadcast_to(mx.eye(copies + 1, copies, k=-1), (*tokens, copies + 1, copies))
+        return cls(values, mx.zeros((*tokens, width), values.dtype), keep)
+
+    def written(self) -> mx.array:
+        sources = [self.update, *(self.values[:, :, j] for j in range(self.values.shape[2]))]
+        first, *rest = (self.mix[:, :, j, :, None] * x[:, :, None] for j, x in enumerate(sources))
+        return sum(rest, first).astype(self.values.dtype)
+
+
+@dataclass(frozen=True)
+class HyperMix(Op):
+    dtype: mx.Dtype
+    fn_dtype: mx.Dtype
+    copies: int
+    width: int
+    rounds: int
+    """Sinkhorn rounds; 0 for the head, which only reads."""
+    eps: float
+    norm_eps: float
+
+    @property
+    def outputs(self) -> int:
+        return self.copies * (self.copies + 2) if self.rounds else self.copies
+
+    def reference(
+        self, streams: Streams, fn: mx.array, base: mx.array, scale: mx.array, norm: mx.array
+    ) -> tuple[mx.array, ...]:
+        n, values = self.copies, streams.written()
+        logits = rms(values.flatten(2), None, self.norm_eps) @ fn.astype(mx.float32).T
+        pre = mx.sigmoid(scale[0] * logits[..., :n] + base[:n]) + self.eps
+        x = rms((pre[..., None] * values).sum(axis=2), norm, self.norm_eps).astype(self.dtype)
+        if not self.rounds:
+            return values, x
+        post = 2 * mx.sigmoid(scale[1] * logits[..., n : 2 * n] + base[n : 2 * n])
+        comb = mx.unflatten(scale[2] * logits[..., 2 * n :] + base[2 * n :], -1, (n, n))
+        comb = mx.softmax(comb, axis=-1) + self.eps
+        for axis in [-2] + [-1, -2] * (self.rounds - 1):
+            comb = comb / (comb.sum(axis=axis, keepdims=True) + self.eps)
+        return values, x, mx.concatenate([post[:, :, None], comb], axis=2)
+
+    def kernel(
+        self,
+        target: Target,
+        streams: Streams,
+        fn: mx.array,
+        base: mx.array,
+        scale: mx.array,
+        norm: mx.array,
+    ) -> tuple[mx.array, ...]:
+        batch, tokens, _, width = streams.values.shape
+        slices = width // _COLUMNS
+        sizes = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
+        values, partials = target.launch(
+            "hyper_write",
+            {"values": streams.values, "update": streams.update, "blend": streams.mix, "fn": fn},
+            {
+                "written": (streams.values.shape, self.dtype),
+                "partials": ((batch, tokens, slices, 32), mx.float32),
+            },
+            groups=(-(-batch * tokens // _TOKENS), slices, 1),
+            simds=8,
+            template={**sizes, "F": self.fn_dtype, "TOKENS": _TOKENS},
+        )
+        outputs: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
+        if self.rounds:
+            outputs["blend"] = (streams.mix.shape, mx.float32)
+        read = target.launch(
+            "hyper_read",
+            {"values": values, "partials": partials, "base": base, "scale": scale, "norm": norm},
+            outputs,
+            groups=(batch * tokens, len(outputs), 1),
+            simds=8,
+            template={**sizes, "ROUNDS": self.rounds},
+            defines={
+                "MIX_EPS": self.eps,
+                "NORM_EPS": self.norm_eps,
+                "KEEP(at, value)": "blend[at] = value" if self.rounds else "",
+            },
+        )
+        return values, *read
+
+    def unsupported(self) -> str | None:
+        fits = self.copies == 4 and self.width % _COLUMNS == 0
+        return None if fits else f"hc_mult must be 4 and hidden_size a multiple of {_COLUMNS}"
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, shape, n = Draw(), (size.batch, size.tokens), self.copies
+        streams = Streams(
+            draw.normal(*shape, n, self.width, dtype=self.dtype),
+            draw.normal(*shape, self.width, dtype=self.dtype),
+            draw.normal(*shape, n + 1, n, std=0.5),
+        )
+        columns = n * self.width
+        fn = draw.normal(self.outputs, columns, dtype=self.fn_dtype, std=columns**-0.5)
+        scale = draw.gains(3 if self.rounds else 1)
+        return streams, fn, draw.normal(self.outputs), scale, draw.gains(self.width)

@@ -1,0 +1,113 @@
+"""Chooses how to multiply by a weight matrix: our kernels, MLX's own ops, or dequantising."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ..backend import Backend
+from .matmul import Dequantize, MatMul
+from .matrix import Dense, Matrix
+from .matvec import MAX_TOKENS, MatVec
+from .products import exact_product, native_gather, native_product
+from .rope import rms
+
+_DEQUANTIZE_FROM = 256
+"""From this many tokens on, dequantising once for MLX's dense matmul beats decoding in tiles."""
+
+Norm = tuple[mx.array, float]
+"""The weight and epsilon of an RMS norm."""
+
+
+def on_kernel(backend: Backend, matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
+    """Whether one of our kernels multiplies `dtype` activations by `matrix`."""
+    if backend.target is None or matrix.rows < 8:
+        return False
+    return not (backend.target.tuned_matmuls and _native(matrix, dtype, result))
+
+
+def _native(matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
+    # A float32 result is asked for where rounding would change a choice or a pooled row. MLX gives
+    # one only by widening the weights on every call, which quantised ones do not merit.
+    precise = isinstance(matrix.format, Dense) and result != dtype
+    return matrix.format.native(dtype) and not precise
+
+
+def project(
+    backend: Backend,
+    x: mx.array,
+    matrices: Sequence[Matrix],
+    results: Sequence[mx.Dtype],
+    norm: Norm | None = None,
+) -> list[mx.array]:
+    """`x @ matrix.T` for each matrix, in the matching type of `results`."""
+    tokens = math.prod(x.shape[:-1])
+    fused = [
+        n
+        for n, (matrix, result) in enumerate(zip(matrices, results, strict=True))
+        if tokens <= MAX_TOKENS and on_kernel(backend, matrix, x.dtype, result)
+    ]
+    done: dict[int, mx.array] = {}
+    if fused:
+        weight, eps = norm or (None, None)
+        formats = tuple(matrices[n].format for n in fused)
+        op = MatVec(formats, tuple(results[n] for n in fused), x.dtype, x.shape[-1], tokens, 0, eps)
+        done.update(zip(fused, backend.run(op, x, [matrices[n] for n in fused], weight)))  # noqa: B905
+    if norm and len(fused) < len(matrices):
+        x = rms(x, *norm).astype(x.dtype)
+    return [
+        done[n] if n in done else _product(backend, x, matrix, results[n])
+        for n, matrix in enumerate(matrices)
+    ]
+
+
+def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> mx.array:
+    if not on_kernel(backend, matrix, x.dtype, result):
+        product = native_product if _native(matrix, x.dtype, result) else exact_product
+        return product(x, matrix).astype(result)
+    if _dequantize_first(x, result):
+        return x @ dequantize(backend, matrix, x.dtype, x.shape[-1]).T
+    op = MatMul(matrix.format, result, x.dtype, x.shape[-1], stacked=False)
+    return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
+
+
+def _dequantize_first(x: mx.array, result: mx.Dtype) -> bool:
+    # Not in float32, where MLX's matmul may round its inputs to TF32.
+    return x.dtype == result == mx.bfloat16 and math.prod(x.shape[:-1]) >= _DEQUANTIZE_FROM
+
+
+def dequantize(backend: Backend, matrix: Matrix, dtype: mx.Dtype, columns: int) -> mx.array:
+    if isinstance(matrix.format, Dense):
+        return matrix.planes[0].astype(dtype)
+    return backend.run(Dequantize(matrix.format, dtype, columns), matrix)
+
+
+def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
+    """`x: [tokens, groups, columns]`, each group by its matrix -> `[tokens, groups * rows]`."""
+    tokens, groups, columns = x.shape
+    kernel = on_kernel(backend, stack, x.dtype, x.dtype)
+    if kernel and tokens <= MAX_TOKENS:
+        op = MatVec((stack.format,), (x.dtype,), x.dtype, columns, tokens, groups)
+        return backend.run(op, x, [stack], None)[0]
+    by_group = x.swapaxes(0, 1)
+    if not kernel and stack.format.native(x.dtype):
+        out = native_product(by_group, stack)
+    elif kernel and _dequantize_first(x[:, 0], x.dtype):
+        out = by_group @ dequantize(backend, stack, x.dtype, columns).swapaxes(1, 2)
+    else:
+        out = mx.stack([_product(backend, x[:, g], stack.select(g), x.dtype) for g in range(groups)])
+    return out.swapaxes(0, 1).flatten(1)
+
+
+def project_experts(
+    backend: Backend, x: mx.array, stack: Matrix, ids: mx.array, *, ordered: bool
+) -> mx.array:
+    """Row i of `x` by matrix `ids[i]`. Our kernel needs `ordered`: the ids ascend."""
+    if ordered and on_kernel(backend, stack, x.dtype, x.dtype):
+        op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], stacked=True)
+        return backend.run(op, x, stack, ids)
+    if stack.format.native(x.dtype):
+        return native_gather(x, stack, ids, ordered=ordered)
+    return exact_product(x, stack, ids).astype(x.dtype)

@@ -1,0 +1,51 @@
+"""Rotary positions on the last 64 values of a row, and the RMS norm that precedes them."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+
+from ..config import ROPE_DIMS, Rope
+
+_PAIRS = ROPE_DIMS // 2
+
+
+@cache
+def _frequencies(rope: Rope) -> np.ndarray:
+    pair = np.arange(_PAIRS)
+    frequencies = rope.base ** (-pair / _PAIRS)
+    if yarn := rope.yarn:
+
+        def pair_with(rotations: float) -> float:
+            wavelength = yarn.original_max_position_embeddings / rotations
+            return _PAIRS * math.log(wavelength / math.tau) / math.log(rope.base)
+
+        low = max(math.floor(pair_with(yarn.beta_fast)), 0)
+        high = min(math.ceil(pair_with(yarn.beta_slow)), ROPE_DIMS - 1)
+        stretched = np.clip((pair - low) / max(high - low, 1e-3), 0, 1)
+        frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
+    return frequencies.astype(np.float32)
+
+
+def turns_at(rope: Rope, positions: mx.array) -> mx.array:
+    """float32 `[..., 64]`: the cosine, then the sine, of each pair's angle at each position."""
+    angles = positions[..., None].astype(mx.float32) * mx.array(_frequencies(rope))
+    return mx.stack([mx.cos(angles), mx.sin(angles)], axis=-1).flatten(-2)
+
+
+def rotate(x: mx.array, turns: mx.array, *, inverse: bool = False) -> mx.array:
+    """Turn the adjacent pairs among the last 64 values of `x`."""
+    pairs = mx.unflatten(x[..., -ROPE_DIMS:], -1, (_PAIRS, 2))
+    turns = mx.unflatten(turns, -1, (_PAIRS, 2))
+    a, b = pairs[..., 0], pairs[..., 1]
+    cos, sin = turns[..., 0], -turns[..., 1] if inverse else turns[..., 1]
+    turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).flatten(-2)
+    return mx.concatenate([x[..., :-ROPE_DIMS], turned], axis=-1)
+
+
+def rms(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
+    """RMS norm in float32."""
+    return mx.fast.rms_norm(x.astype(mx.float32), weight, eps)

@@ -1,0 +1,70 @@
+"""The router: which experts each token uses, and how much of each.
+
+    logits  float32 [tokens, experts]
+    guide   float32 [experts], a bias on the choice alone; or, if `hashed`, the table of choices
+            int32 [vocabulary, used]
+    ids     [tokens], the token ids
+    ->      chosen int32 [tokens, used] and weights float32 [tokens, used]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from .examples import Draw
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    experts: int
+    used: int
+    hashed: bool
+    scale: float
+    few: bool
+    """Whether there are under 8 tokens, whose ids Metal then passes in another address space."""
+
+    def reference(
+        self, logits: mx.array, guide: mx.array, ids: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        scores = mx.sqrt(mx.logaddexp(logits, 0))
+        if self.hashed:
+            chosen = guide[ids]
+        else:
+            ranked = mx.argsort(mx.stop_gradient(-(scores + guide)), axis=-1)
+            chosen = ranked[:, : self.used].astype(mx.int32)
+        chosen = mx.stop_gradient(chosen)
+        weights = mx.take_along_axis(scores, chosen, axis=-1)
+        return chosen, self.scale * weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
+
+    def kernel(
+        self, target: Target, logits: mx.array, guide: mx.array, ids: mx.array
+    ) -> list[mx.array]:
+        shape = (logits.shape[0], self.used)
+        return target.launch(
+            "route",
+            {"logits": logits, "guide": guide, "ids": ids},
+            {"chosen": (shape, mx.int32), "weights": (shape, mx.float32)},
+            groups=(logits.shape[0], 1, 1),
+            simds=1,
+            template={"EXPERTS": self.experts, "USED": self.used, "HASHED": self.hashed},
+            defines={"SCALE": self.scale},
+        )
+
+    def unsupported(self) -> str | None:
+        return None if self.used <= 32 else "num_experts_per_tok is over 32"
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, tokens = Draw(), 1 if self.few else max(size.batch * size.tokens, 8)
+        table = draw.choices(self.used, self.experts, 50)
+        guide = table if self.hashed else draw.normal(self.experts, std=0.2)
+        return draw.normal(tokens, self.experts, std=3), guide, draw.integers(0, 50, tokens)
+
+    def observe(self, result: Any) -> list[mx.array]:
+        # Near-equal scores may swap places without changing the result.
+        chosen, weights = result
+        spread = mx.zeros((chosen.shape[0], self.experts))
+        return [mx.put_along_axis(spread, chosen, weights, axis=-1)]

@@ -1,0 +1,80 @@
+"""Exact top-k over the indexer's scores.
+
+    scores  float32 [batch, tokens, count]   -inf is never picked; count is a multiple of 4
+    ->      int32 [batch, tokens, k]         ascending row numbers, then -1 for none
+
+Of equal scores the earlier row wins, so the result does not depend on how a prompt is chunked.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from ..backend.targets import SIMD
+from .examples import Draw
+
+_SIMDS = 8
+_PER_THREAD = 64
+SEGMENT = _SIMDS * SIMD * _PER_THREAD
+"""Scores that one threadgroup ranks in its registers. Longer rows are ranked in rounds."""
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    k: int
+    rounds: bool
+    """Whether there are more than `SEGMENT` scores."""
+
+    def reference(self, scores: mx.array) -> mx.array:
+        scores, count = mx.stop_gradient(scores), scores.shape[-1]
+        best = mx.argsort(0.0 - scores, axis=-1)[..., : self.k].astype(mx.int32)
+        seen = mx.take_along_axis(scores, best, axis=-1) > -mx.inf
+        ordered = mx.sort(mx.where(seen, best, count), axis=-1)
+        picks = mx.where(ordered < count, ordered, -1)
+        return mx.pad(picks, [(0, 0), (0, 0), (0, self.k - picks.shape[-1])], constant_values=-1)
+
+    def kernel(self, target: Target, scores: mx.array) -> mx.array:
+        batch, tokens, _ = scores.shape
+        inputs = {"scores": scores}
+        while True:
+            segments = -(-inputs["scores"].shape[-1] // SEGMENT)
+            # Between rounds, lists are padded so that four scores can be loaded at once.
+            kept = self.k if segments == 1 else -(-self.k // 4) * 4
+            shape = (batch, tokens, segments * kept)
+            outputs = {"picks": (shape, mx.int32)}
+            if segments > 1:
+                outputs["best"] = (shape, mx.float32)
+            picks, *best = target.launch(
+                "top_k",
+                inputs,
+                outputs,
+                groups=(batch * tokens, segments, 1),
+                simds=_SIMDS,
+                template={"K": self.k, "KEPT": kept, "PER_THREAD": _PER_THREAD},
+                defines={
+                    "ROW_AT(i)": "numbers[base + (i)]" if "numbers" in inputs else "(i)",
+                    "KEEP(at, score)": "best[at] = score" if segments > 1 else "",
+                },
+            )
+            if not best:
+                return picks
+            inputs = {"scores": best[0], "numbers": picks}
+
+    def unsupported(self) -> str | None:
+        return None if self.k <= SEGMENT // 4 else f"index_topk is over {SEGMENT // 4}"
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, count = Draw(), max(size.context // 16 * 4, self.k // 2 * 4 + 12)
+        count = max(count, SEGMENT + 12) if self.rounds else min(count, SEGMENT)
+        shape = (size.batch, size.tokens, count)
+        tied = mx.round(draw.normal(*shape) * 64) / 64
+        visible = mx.maximum(count >> mx.arange(size.tokens) % 12, 1)[:, None] - 1
+        return (mx.where(mx.arange(count) < visible, tied, -mx.inf),)
+
+    def error(self, got: Any, want: Any) -> float:
+        return 0.0 if mx.array_equal(got, want) else math.inf
