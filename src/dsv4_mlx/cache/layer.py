@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -87,10 +88,11 @@ class LayerCache:
         """Append to the buffer `name` the rows of the groups that this chunk completes."""
         op, ring = self.layout.compressors[name], f"open_{name}"
         turns = step.group_turns(rope, op.ratio)
+        op = replace(op, closes=turns.size > 0)
         rows, self.arrays[ring] = step.backend.run(
             op, values, gates, ape, norm, turns, self.arrays[ring], step.cursor
         )
-        if rows.size:
+        if op.closes:
             # A new handle, so that the write cannot reach a copy of this cache. MLX still writes
             # in place when nothing else holds the buffer.
             buffer = self.arrays[name] = mx.array(self.arrays[name])

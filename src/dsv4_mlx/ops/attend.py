@@ -44,7 +44,7 @@ class Seen(NamedTuple):
     extent: int = 0
     """No query sees more compressed rows than this."""
     picks: mx.array | None = None
-    """`[batch, tokens, k]` row numbers, -1 for none. Without it, every complete row is seen."""
+    """`[batch, tokens, k]` row numbers, then -1 for none. Without it, every complete row is seen."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class Attend(Op):
             {"parts": out, "turns": turns, "sinks": sinks},
             {"out": (q.shape, q.dtype)},
             groups=(batch * tokens * heads, 1, 1),
-            simds=-(-width // 256),
+            simds=width // 64,
             template={"T": q.dtype, "HEADS": heads, "WIDTH": width},
         )[0]
 
@@ -194,6 +194,7 @@ class Attend(Op):
         if self.picked:
             picks = draw.integers(0, seen.extent, batch, tokens, self.picked)
             count = self.picked - (mx.arange(tokens)[:, None] % 4) * (self.picked // 3 + 1)
+            count = mx.minimum(count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio)
             seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
         q = draw.normal(batch, tokens, self.heads, self.rows.width, dtype=self.rows.dtype, std=3)
         return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor

@@ -19,7 +19,6 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from ..config import ROPE_DIMS
 from .cursor import RING_SLACK, advance, look_back
 from .examples import Draw, ragged_cursor
 from .rope import rms, rotate
@@ -35,6 +34,8 @@ class Compress(Op):
     overlap: bool
     """Whether a row also pools the group before its own, through a second set of channels."""
     eps: float
+    closes: bool = True
+    """Whether the chunk completes any group."""
 
     @property
     def span(self) -> int:
@@ -93,25 +94,17 @@ class Compress(Op):
     ) -> tuple[mx.array, mx.array]:
         batch, groups, _ = turns.shape
         length, dtype = self.rows.stored
-        if not groups:
-            # Metal cannot bind an empty buffer, so pool one group and drop it.
-            turns = mx.zeros((batch, 1, ROPE_DIMS))
-        rows, ring = target.launch(
+        inputs = {"values": values, "gates": gates, "ape": ape, "norm": norm, "ring": ring}
+        outputs = {"next_ring": (ring.shape, ring.dtype)}
+        # Metal cannot bind an empty buffer. With no group to pool, only the ring is made.
+        inputs |= {"cursor": cursor, "turns": turns if self.closes else norm}
+        if self.closes:
+            outputs["rows"] = ((batch, groups, length), dtype)
+        ring, *rows = target.launch(
             "compress",
-            {
-                "values": values,
-                "gates": gates,
-                "ape": ape,
-                "norm": norm,
-                "turns": turns,
-                "ring": ring,
-                "cursor": cursor,
-            },
-            {
-                "rows": ((batch, turns.shape[1], length), dtype),
-                "next_ring": (ring.shape, ring.dtype),
-            },
-            groups=(-(-(turns.shape[1] + ring.shape[1]) // _SIMDS), batch, 1),
+            inputs,
+            outputs,
+            groups=(-(-(groups + ring.shape[1]) // _SIMDS), batch, 1),
             simds=_SIMDS,
             template={
                 "T": self.rows.dtype,
@@ -119,9 +112,14 @@ class Compress(Op):
                 "SPAN": self.span,
                 "SLOTS": ring.shape[1],
             },
-            defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
+            defines={
+                "ROWS": self.rows.kernel_type,
+                "NORM_EPS": self.eps,
+                "GROUPS": "turns_shape[1]" if self.closes else "0",
+                "OUT": "(device uchar*)" + ("rows" if self.closes else "next_ring"),
+            },
         )
-        return rows[:, :groups], ring
+        return rows[0] if rows else self.rows.zeros(batch, 0), ring
 
     def unsupported(self) -> str | None:
         wrong = isinstance(self.rows, Fp4Keys) and self.rows.width != 128
@@ -135,13 +133,13 @@ class Compress(Op):
             draw.normal(size.batch, size.tokens, channels),
             draw.normal(self.ratio, channels),
             draw.gains(self.rows.width),
-            draw.turns(size.batch, max(groups, 1)),
+            draw.turns(size.batch, max(groups, 1))[:, : None if self.closes else 0],
             draw.normal(size.batch, *self.ring_shape),
             ragged_cursor(size),
         )
 
     def observe(self, result: Any) -> list[mx.array]:
-        return [self.rows.unpack(result[0]), result[1]]
+        return [self.rows.unpack(result[0]), result[1]] if self.closes else [result[1]]
 
     @property
     def tolerance(self) -> float:

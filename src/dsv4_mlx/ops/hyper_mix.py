@@ -19,6 +19,7 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from .examples import Draw
+from .matrix import KERNEL_TYPES
 from .rope import rms
 
 _COLUMNS = 128
@@ -97,11 +98,12 @@ class HyperMix(Op):
             {"values": streams.values, "update": streams.update, "blend": streams.mix, "fn": fn},
             {
                 "written": (streams.values.shape, self.dtype),
-                "partials": ((batch, tokens, slices, 32), mx.float32),
+                "partials": ((batch, tokens, slices, self.outputs + 1), mx.float32),
             },
             groups=(-(-batch * tokens // _TOKENS), slices, 1),
             simds=8,
-            template={**sizes, "F": self.fn_dtype, "TOKENS": _TOKENS},
+            template={**sizes, "TOKENS": _TOKENS},
+            defines={"FN": KERNEL_TYPES[self.fn_dtype]},
         )
         outputs: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
         if self.rounds:

@@ -13,7 +13,7 @@ from .examples import Draw
 Planes = tuple[mx.array, ...]
 """The weight, then its scales and biases if it has any; each is `[..., rows, something]`."""
 
-_KERNEL_NAMES = {mx.float32: "float", mx.bfloat16: "dsv4::Brain", mx.float16: "dsv4::Half"}
+KERNEL_TYPES = {mx.float32: "float", mx.bfloat16: "dsv4::Brain", mx.float16: "dsv4::Half"}
 
 
 class WeightFormat(ABC):
@@ -75,7 +75,7 @@ class Dense(WeightFormat):
 
     @property
     def kernel_type(self) -> str:
-        return f"dsv4::Dense<{_KERNEL_NAMES[self.dtype]}>"
+        return f"dsv4::Dense<{KERNEL_TYPES[self.dtype]}>"
 
     def dequantize(self, planes: Planes) -> mx.array:
         return planes[0].astype(mx.float32)
@@ -99,7 +99,7 @@ class Microscaled(WeightFormat):
 
     @property
     def kernel_type(self) -> str:
-        return f"dsv4::Mxfp{self.bits}"
+        return f"dsv4::Microscaled<{self.bits}>"
 
     def dequantize(self, planes: Planes) -> mx.array:
         return mx.dequantize(*planes, **self.options, dtype=mx.float32)
@@ -130,7 +130,7 @@ class Affine(WeightFormat):
 
     @property
     def kernel_type(self) -> str:
-        return f"dsv4::Affine<{self.bits}, {self.group}, {_KERNEL_NAMES[self.dtype]}>"
+        return f"dsv4::Affine<{self.bits}, {self.group}, {KERNEL_TYPES[self.dtype]}>"
 
     def dequantize(self, planes: Planes) -> mx.array:
         codes, scales, biases = planes

@@ -1,0 +1,224 @@
+// The CUDA prelude: Metal's names on an NVIDIA GPU (sm_80 or later), and the names of metal.h,
+// where they are documented. A SIMD group is a warp. The launcher strips the address spaces.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+
+#define METAL_FUNC __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define UNROLL_TWICE _Pragma("unroll 2")
+#undef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+
+#define threadgroup_position_in_grid blockIdx
+#define threadgroups_per_grid gridDim
+#define thread_index_in_threadgroup threadIdx.x
+#define thread_index_in_simdgroup (threadIdx.x & 31u)
+#define simdgroup_index_in_threadgroup (threadIdx.x >> 5)
+#define threadgroup_barrier(flags) __syncthreads()
+
+template <typename To, typename From>
+METAL_FUNC To as_type(From value) {
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+template <typename T>
+METAL_FUNC T simd_shuffle(T value, uint lane) {
+  return __shfl_sync(0xffffffffu, value, lane);
+}
+
+template <typename T>
+METAL_FUNC T simd_shuffle_xor(T value, uint mask) {
+  return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+METAL_FUNC float simd_sum(float value) {
+  UNROLL for (uint mask = 16; mask; mask >>= 1) value += simd_shuffle_xor(value, mask);
+  return value;
+}
+
+METAL_FUNC float simd_max(float value) {
+  UNROLL for (uint mask = 16; mask; mask >>= 1) value = fmaxf(value, simd_shuffle_xor(value, mask));
+  return value;
+}
+
+METAL_FUNC uint simd_sum(uint value) { return __reduce_add_sync(0xffffffffu, value); }
+METAL_FUNC uint simd_max(uint value) { return __reduce_max_sync(0xffffffffu, value); }
+METAL_FUNC uint simd_min(uint value) { return __reduce_min_sync(0xffffffffu, value); }
+
+METAL_FUNC uint simd_prefix_exclusive_sum(uint value) {
+  uint total = value;
+  UNROLL for (uint step = 1; step < 32; step <<= 1) {
+    const uint below = __shfl_up_sync(0xffffffffu, total, step);
+    if (thread_index_in_simdgroup >= step) total += below;
+  }
+  return total - value;
+}
+
+namespace metal {
+
+METAL_FUNC int min(int a, int b) { return ::min(a, b); }
+METAL_FUNC int max(int a, int b) { return ::max(a, b); }
+METAL_FUNC float min(float a, float b) { return fminf(a, b); }
+METAL_FUNC float max(float a, float b) { return fmaxf(a, b); }
+METAL_FUNC uint popcount(uint x) { return __popc(x); }
+METAL_FUNC float abs(float x) { return fabsf(x); }
+METAL_FUNC float rint(float x) { return rintf(x); }
+METAL_FUNC float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+namespace fast {
+METAL_FUNC float exp(float x) { return __expf(x); }
+METAL_FUNC float divide(float a, float b) { return __fdividef(a, b); }
+}  // namespace fast
+
+namespace precise {
+METAL_FUNC float exp(float x) { return expf(x); }
+METAL_FUNC float log(float x) { return logf(x); }
+METAL_FUNC float sqrt(float x) { return sqrtf(x); }
+METAL_FUNC float rsqrt(float x) { return rsqrtf(x); }
+}  // namespace precise
+
+}  // namespace metal
+
+namespace dsv4 {
+
+METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
+  return make_uint4(x, y, z, w);
+}
+
+METAL_FUNC float2 unpack_halves(uint word) {
+  return __half22float2(as_type<__half2>(word));
+}
+
+METAL_FUNC uint pack_bfloats(float low, float high) {
+  return as_type<uint>(__floats2bfloat162_rn(low, high));
+}
+
+template <int AT>
+METAL_FUNC uint splice_byte(uint frame, uint word, int index) {
+  return __byte_perm(word, frame, (0x7654u & ~(0xfu << (4 * AT))) | (index << (4 * AT)));
+}
+
+METAL_FUNC void unpack_e4m3(uint word, float* out) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    uint halves;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(ushort(word >> (16 * i))));
+#else
+    const uint high = __byte_perm(word, 0, i ? 0x3424 : 0x1404);
+    halves = (high & 0x80008000u) | ((high & 0x7f007f00u) >> 1);
+#endif
+    const float2 pair = unpack_halves(halves);
+    out[2 * i] = pair.x;
+    out[2 * i + 1] = pair.y;
+  }
+}
+
+METAL_FUNC float e4m3_unit() {
+#if __CUDA_ARCH__ >= 890
+  return 1.0f;
+#else
+  return 256.0f;
+#endif
+}
+
+}  // namespace dsv4
+
+#include "include/chunks.h"
+
+namespace dsv4 {
+
+METAL_FUNC int tile_row(uint lane) { return lane >> 2; }
+METAL_FUNC int tile_quad(uint lane) { return lane & 3; }
+
+METAL_FUNC float quads_total(float value) {
+  value += simd_shuffle_xor(value, 1);
+  return value + simd_shuffle_xor(value, 2);
+}
+
+struct Tile {
+  float upper[2];
+  float lower[2];
+};
+
+// Both sides hold whole chunks. mma.sync then sums the columns in another order than it documents,
+// which changes nothing, since the order is the same on both sides.
+template <typename T>
+struct Left {
+  uint upper[2 * sizeof(T)];
+  uint lower[2 * sizeof(T)];
+};
+
+template <typename T>
+struct Right {
+  uint words[2 * sizeof(T)];
+};
+
+template <typename T>
+METAL_FUNC Left<T> make_left(const float* upper, const float* lower) {
+  Left<T> left;
+  UNROLL for (int i = 0; i < 2 * sizeof(T); ++i) {
+    const bool wide = sizeof(T) == 4;
+    left.upper[i] = wide ? as_type<uint>(upper[i]) : pack_bfloats(upper[2 * i], upper[2 * i + 1]);
+    left.lower[i] = wide ? as_type<uint>(lower[i]) : pack_bfloats(lower[2 * i], lower[2 * i + 1]);
+  }
+  return left;
+}
+
+template <typename T, typename P>
+METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
+  constexpr int COUNT = sizeof(T) / 2;
+  Right<T> right;
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    spread(words[(first + tile_row(lane) * stride + tile_quad(lane)) * COUNT + i], right.words + 4 * i);
+  }
+  return right;
+}
+
+#define DSV4_MMA(shape_and_types, a0, a1, a2, a3, b0, b1)                                     \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "      \
+      "{%0,%1,%2,%3};"                                                                        \
+      : "+f"(tile.upper[0]), "+f"(tile.upper[1]), "+f"(tile.lower[0]), "+f"(tile.lower[1])    \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+
+METAL_FUNC void multiply_add(
+    Tile& tile, const Left<__nv_bfloat16>& a, const Right<__nv_bfloat16>& b) {
+  UNROLL for (int i = 0; i < 4; i += 2) {
+    DSV4_MMA("m16n8k16.row.col.f32.bf16.bf16", a.upper[i], a.lower[i], a.upper[i + 1],
+             a.lower[i + 1], b.words[i], b.words[i + 1]);
+  }
+}
+
+// The part of a float that TF32 holds, or the rest.
+METAL_FUNC uint tf32_part(uint word, bool rest) {
+  const uint head = (word + 0x1000u) & 0xffffe000u;
+  return rest ? as_type<uint>(as_type<float>(word) - as_type<float>(head)) : head;
+}
+
+// float32 as three TF32 products. Tensor cores truncate as they add, so these start from zero and
+// join the running sum by ordinary additions.
+METAL_FUNC void multiply_add(Tile& total, const Left<float>& a, const Right<float>& b) {
+  Tile tile = {};
+  UNROLL for (int term = 0; term < 3; ++term) {
+    const bool left = term == 0, right = term == 1;
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      DSV4_MMA("m16n8k8.row.col.f32.tf32.tf32", tf32_part(a.upper[i], left),
+               tf32_part(a.lower[i], left), tf32_part(a.upper[i + 1], left),
+               tf32_part(a.lower[i + 1], left), tf32_part(b.words[i], right),
+               tf32_part(b.words[i + 1], right));
+    }
+  }
+  UNROLL for (int i = 0; i < 2; ++i) {
+    total.upper[i] += tile.upper[i];
+    total.lower[i] += tile.lower[i];
+  }
+}
+
+}  // namespace dsv4

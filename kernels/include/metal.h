@@ -1,0 +1,136 @@
+// The Metal prelude. Kernels reach what differs between GPUs only through the names in this file;
+// cuda.h defines the same names.
+
+#include <metal_simdgroup>
+#include <metal_simdgroup_matrix>
+#include <metal_stdlib>
+
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
+
+namespace dsv4 {
+
+METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
+  return uint4(x, y, z, w);
+}
+
+METAL_FUNC float2 unpack_halves(uint word) {
+  const half2 pair = as_type<half2>(word);
+  return float2(float(pair.x), float(pair.y));
+}
+
+METAL_FUNC uint pack_bfloats(float low, float high) {
+  return uint(as_type<ushort>(static_cast<bfloat16_t>(low))) |
+      (uint(as_type<ushort>(static_cast<bfloat16_t>(high))) << 16);
+}
+
+// `frame`, whose byte AT is zero, with byte `index` of `word` put there.
+template <int AT>
+METAL_FUNC uint splice_byte(uint frame, uint word, int index) {
+  return frame | (((word >> (8 * index)) & 0xffu) << (8 * AT));
+}
+
+// The four E4M3 codes of a word, each divided by e4m3_unit().
+METAL_FUNC void unpack_e4m3(uint word, thread float* out) {
+  const float2 even = unpack_halves(((word & 0x00800080u) << 8) | ((word & 0x007f007fu) << 7));
+  const float2 odd = unpack_halves((word & 0x80008000u) | ((word & 0x7f007f00u) >> 1));
+  out[0] = even.x;
+  out[1] = odd.x;
+  out[2] = even.y;
+  out[3] = odd.y;
+}
+
+METAL_FUNC float e4m3_unit() {
+  return 256.0f;
+}
+
+}  // namespace dsv4
+
+#include "include/chunks.h"
+
+namespace dsv4 {
+
+// Matrix tiles: Tile (16 x 8) += Left (16 x 32) times Right (32 x 8), by a whole SIMD group.
+//
+// Every lane has a row, 0..7, and a quad, 0..3. Of a Left it holds columns 8 quad .. 8 quad + 7 of
+// its row and of row + 8. Of a Tile it holds columns 2 quad and 2 quad + 1 of the same two rows.
+
+METAL_FUNC int tile_row(uint lane) {
+  return int(((lane >> 2) & 4u) | ((lane >> 1) & 3u));
+}
+
+METAL_FUNC int tile_quad(uint lane) {
+  return int(((lane >> 2) & 2u) | (lane & 1u));
+}
+
+// The sum over the four lanes that share a row.
+METAL_FUNC float quads_total(float value) {
+  value += simd_shuffle_xor(value, 1);
+  return value + simd_shuffle_xor(value, 8);
+}
+
+struct Tile {
+  float upper[2];
+  float lower[2];
+};
+
+template <typename T>
+struct Left {
+  float upper[8];
+  float lower[8];
+};
+
+template <typename T>
+struct Right {
+  float values[8];
+};
+
+template <typename T>
+METAL_FUNC Left<T> make_left(const thread float* upper, const thread float* lower) {
+  Left<T> left;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    left.upper[i] = upper[i];
+    left.lower[i] = lower[i];
+  }
+  return left;
+}
+
+// Column n of the Right is the four chunks that start at chunk `first + n * stride` of `words`.
+template <typename T, typename P>
+METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
+  const int row = tile_row(lane);
+  Right<T> right;
+  UNROLL for (int n = 0; n < 2; ++n) {
+    float column[8];
+    load_chunk<T>(words, first + (2 * tile_quad(lane) + n) * stride + (row >> 1), column);
+    UNROLL for (int j = 0; j < 4; ++j) {
+      right.values[2 * j + n] = (row & 1) ? column[2 * j + 1] : column[2 * j];
+    }
+  }
+  return right;
+}
+
+typedef metal::simdgroup_matrix<float, 8, 8> Fragment;
+
+METAL_FUNC void fragment_product(thread float* sums, const thread float* a, const thread float* b) {
+  Fragment left, right, before, after;
+  reinterpret_cast<thread float2&>(before.thread_elements()) = float2(sums[0], sums[1]);
+  UNROLL for (int j = 0; j < 8; j += 2) {
+    reinterpret_cast<thread float2&>(left.thread_elements()) = float2(a[j], a[j + 1]);
+    reinterpret_cast<thread float2&>(right.thread_elements()) = float2(b[j], b[j + 1]);
+    simdgroup_multiply_accumulate(after, left, right, before);
+    before = after;
+  }
+  const float2 result = reinterpret_cast<thread float2&>(after.thread_elements());
+  sums[0] = result.x;
+  sums[1] = result.y;
+}
+
+template <typename T>
+METAL_FUNC void multiply_add(
+    thread Tile& tile, const thread Left<T>& left, const thread Right<T>& right) {
+  fragment_product(tile.upper, left.upper, right.values);
+  fragment_product(tile.lower, left.lower, right.values);
+}
+
+}  // namespace dsv4

@@ -1,0 +1,185 @@
+// Cache rows: rotary positions, rounding and packing. The twin of ops/rows.py and ops/rope.py.
+//
+// A format's `basis` and `store` are called by every lane of a SIMD group, with consecutive chunks
+// in consecutive lanes. Lanes past the end of the row take part but write nothing.
+
+namespace dsv4 {
+
+// Turn one of the last eight chunks of a row. `turns` is a table of ops/rope.py; sign -1 undoes it.
+METAL_FUNC void rotate(thread float* v, const device float* turns, int tail_chunk, float sign) {
+  float turn[8];
+  load_chunk<float>(words_of(turns), tail_chunk, turn);
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    const float a = v[i], b = v[i + 1], sine = sign * turn[i + 1];
+    v[i] = a * turn[i] - b * sine;
+    v[i + 1] = a * sine + b * turn[i];
+  }
+}
+
+// The scale byte of the run that LANES neighbours hold: the least power of two that brings the
+// run's largest magnitude down to `largest`.
+template <int LANES>
+METAL_FUNC uint run_scale(const thread float* v, float least, float largest) {
+  float peak = least;
+  UNROLL for (int i = 0; i < 8; ++i) peak = metal::max(peak, metal::abs(v[i]));
+  UNROLL for (int mask = 1; mask < LANES; mask <<= 1) {
+    peak = metal::max(peak, simd_shuffle_xor(peak, ushort(mask)));
+  }
+  return uint(((as_type<int>(peak) - as_type<int>(largest) + 0x7fffff) >> 23) + 127);
+}
+
+// The nearest code, ties to even.
+template <int BITS, int MANTISSA, int MIN_EXPONENT>
+METAL_FUNC uint encode(float x, uint scale) {
+  const float size = metal::abs(x) * power_of_two(254u - scale);
+  const int exponent = metal::max((as_type<int>(size) >> 23) - 127, MIN_EXPONENT);
+  const int steps = int(metal::rint(size * power_of_two(uint(127 + MANTISSA - exponent))));
+  return uint(((exponent - MIN_EXPONENT) << MANTISSA) + steps) | (x < 0.0f ? 1u << (BITS - 1) : 0u);
+}
+
+template <typename T, int W>
+struct PlainRows {
+  enum { WIDTH = W, BYTES = W * sizeof(T) };
+
+  static METAL_FUNC void basis(thread float*, int) {}
+  static METAL_FUNC void round_trip(thread float*) {}
+
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    load_chunk<T>(words_of(row), chunk, out);
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    if (chunk < W / 8) store_chunk<T>((device uint4*)row, chunk, v);
+  }
+};
+
+// Rows are aligned to 8 bytes only, so they move as uint2.
+template <typename T, int W>
+struct Fp8Rows {
+  enum { WIDTH = W, BODY = W - 64, SCALES = BODY + 64 * sizeof(T) };
+  enum { BYTES = SCALES + (BODY / 64 + 7) / 8 * 8 };
+
+  static METAL_FUNC void basis(thread float*, int) {}
+
+  // TAIL says whether the chunk is one of the last eight.
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    const device uint2* pairs = (const device uint2*)row;
+    if (TAIL) {
+      uint raw[2 * sizeof(T)];
+      UNROLL for (int i = 0; i < int(sizeof(T)); ++i) {
+        const uint2 pair = pairs[BODY / 8 + (chunk - BODY / 8) * int(sizeof(T)) + i];
+        raw[2 * i] = pair.x;
+        raw[2 * i + 1] = pair.y;
+      }
+      UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<T>::at(raw, i);
+    } else {
+      const uint2 codes = pairs[chunk];
+      decode_e4m3(codes.x, codes.y, row[SCALES + (chunk >> 3)], out);
+    }
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    device uint* words = (device uint*)row;
+    const uint scale = run_scale<8>(v, 1e-4f, 448.0f);
+    if (chunk < BODY / 8) {
+      UNROLL for (int word = 0; word < 2; ++word) {
+        uint codes = 0;
+        UNROLL for (int i = 0; i < 4; ++i) codes |= encode<8, 3, -6>(v[4 * word + i], scale) << (8 * i);
+        words[2 * chunk + word] = codes;
+      }
+      if ((chunk & 7) == 0) row[SCALES + (chunk >> 3)] = uchar(scale);
+    } else if (chunk < W / 8) {
+      const int tail_chunk = chunk - BODY / 8;
+      uint raw[2 * sizeof(T)];
+      UNROLL for (int i = 0; i < int(sizeof(T)) / 2; ++i) spread(chunk_word<T>(v, i), raw + 4 * i);
+      UNROLL for (int i = 0; i < 2 * int(sizeof(T)); ++i) {
+        words[BODY / 4 + tail_chunk * 2 * int(sizeof(T)) + i] = raw[i];
+      }
+      const int padding = SCALES + BODY / 64 + tail_chunk;
+      if (padding < BYTES) row[padding] = 0;
+    }
+  }
+};
+
+template <typename T, int W>
+struct Fp4Keys {
+  enum { WIDTH = W, BYTES = W / 2 + W / 32 };
+
+  // The Hadamard transform: three butterflies inside a lane, then the rest between lanes.
+  static METAL_FUNC void basis(thread float* v, int chunk) {
+    UNROLL for (int step = 1; step < 8; step <<= 1) {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        if (i & step) continue;
+        const float a = v[i], b = v[i | step];
+        v[i] = a + b;
+        v[i | step] = a - b;
+      }
+    }
+    UNROLL for (int step = 1; step < W / 8; step <<= 1) {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const float other = simd_shuffle_xor(v[i], ushort(step));
+        v[i] = (chunk & step) ? other - v[i] : other + v[i];
+      }
+    }
+    scale_chunk(v, 1.0f / metal::precise::sqrt(float(W)));
+  }
+
+  static METAL_FUNC uint pack(const thread float* v, thread uint& scale) {
+    scale = run_scale<4>(v, 6.0f * power_of_two(1u), 6.0f);
+    uint codes = 0;
+    UNROLL for (int i = 0; i < 8; ++i) codes |= encode<4, 1, 0>(v[i], scale) << (4 * i);
+    return codes;
+  }
+
+  static METAL_FUNC void round_trip(thread float* v) {
+    uint scale;
+    const uint codes = pack(v, scale);
+    decode_e2m1(codes, scale, v);
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    decode_e2m1(((const device uint*)row)[chunk], row[W / 2 + (chunk >> 2)], out);
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    uint scale;
+    const uint codes = pack(v, scale);
+    if (chunk >= W / 8) return;
+    ((device uint*)row)[chunk] = codes;
+    if ((chunk & 3) == 0) row[W / 2 + (chunk >> 2)] = uchar(scale);
+  }
+};
+
+// Norm, turn, round and store the row that a SIMD group holds. Lane l has chunks l, l + 32 and so
+// on in `v`, with zeros past the end of the row.
+template <typename Rows>
+METAL_FUNC void finish_row(
+    thread float* v, const device float* norm, const device float* turns, float eps,
+    device uchar* row, int lane) {
+  constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
+  float squares = 0.0f;
+  UNROLL for (int n = 0; n < HELD; ++n) squares += sum_of_squares(v + 8 * n);
+  const float factor = metal::precise::rsqrt(simd_sum(squares) / float(Rows::WIDTH) + eps);
+  UNROLL for (int n = 0; n < HELD; ++n) {
+    const int chunk = lane + 32 * n;
+    thread float* part = v + 8 * n;
+    if (chunk < CHUNKS) {
+      float gain[8];
+      load_chunk<float>(words_of(norm), chunk, gain);
+      UNROLL for (int i = 0; i < 8; ++i) part[i] = part[i] * factor * gain[i];
+      if (chunk >= CHUNKS - 8) rotate(part, turns, chunk - (CHUNKS - 8), 1.0f);
+    }
+    Rows::basis(part, chunk);
+    Rows::store(row, chunk, part);
+  }
+}
+
+// The token of this chunk that ring slot `slot` ends up holding; negative if it keeps what it has.
+METAL_FUNC int token_for_slot(int slot, int slots, int offset, int length) {
+  return length - 1 - (offset + length - 1 - slot + slots) % slots;
+}
+
+}  // namespace dsv4

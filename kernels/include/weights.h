@@ -1,0 +1,122 @@
+// Decoders of weight formats: the twin of ops/matrix.py. blocks.h adds GGUF's.
+//
+// A decoder reads a row in spans of 32 values. It provides:
+//   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane
+//   CODEBOOK_WORDS            the size of its lookup table, or 0
+//   Span, fetch(row, s)       the loads for span s, apart from the arithmetic so they can run ahead
+//   decode(span, j, table, out)   chunk j, 0..3, of the span; j is known at compile time
+
+namespace dsv4 {
+
+struct Planes {
+  const device uchar* weight;
+  const device uchar* scales;
+  const device uchar* biases;
+};
+
+template <typename W, typename S, typename B>
+METAL_FUNC Planes planes_of(const device W* weight, const device S* scales, const device B* biases) {
+  Planes planes;
+  planes.weight = (const device uchar*)weight;
+  planes.scales = (const device uchar*)scales;
+  planes.biases = (const device uchar*)biases;
+  return planes;
+}
+
+template <typename F, int COLUMNS>
+METAL_FUNC Planes row_in(Planes planes, size_t row) {
+  planes.weight += row * (COLUMNS / 32 * F::WEIGHT_BITS / 8);
+  planes.scales += row * (COLUMNS / 32 * F::SCALE_BITS / 8);
+  planes.biases += row * (COLUMNS / 32 * F::SCALE_BITS / 8);
+  return planes;
+}
+
+// Copy a decoder's codebook to threadgroup memory. Every thread of the group must call this.
+template <typename F, int THREADS>
+METAL_FUNC void stage_codebook(const device uint* codebook, threadgroup uint4* table, int tid) {
+  if (F::CODEBOOK_WORDS == 0) return;
+  for (int i = tid; i < F::CODEBOOK_WORDS / 4; i += THREADS) table[i] = words_of(codebook)[i];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+template <int COUNT>
+METAL_FUNC void fetch_words(const device uchar* bytes, thread uint* out) {
+  UNROLL for (int i = 0; i < COUNT / 4; ++i) spread(words_of(bytes)[i], out + 4 * i);
+}
+
+// Value i of an array of S.
+template <typename S>
+METAL_FUNC float fetch_value(const device uchar* bytes, int i) {
+  const uint word =
+      sizeof(S) == 4 ? ((const device uint*)bytes)[i] : uint(((const device ushort*)bytes)[i]);
+  return Values<S>::at(&word, 0);
+}
+
+template <typename S>
+struct Dense {
+  enum { WEIGHT_BITS = 256 * sizeof(S), SCALE_BITS = 0, CODEBOOK_WORDS = 0 };
+  struct Span { uint words[8 * sizeof(S)]; };
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    Span span;
+    fetch_words<8 * sizeof(S)>(row.weight + s * 32 * int(sizeof(S)), span.words);
+    return span;
+  }
+
+  static METAL_FUNC void decode(
+      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+    UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<S>::at(span.words, 8 * j + i);
+  }
+};
+
+template <int BITS>
+struct Microscaled {
+  enum { WEIGHT_BITS = 32 * BITS, SCALE_BITS = 8, CODEBOOK_WORDS = 0 };
+  struct Span { uint words[BITS]; uint scale; };
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    Span span;
+    fetch_words<BITS>(row.weight + s * 4 * BITS, span.words);
+    span.scale = row.scales[s];
+    return span;
+  }
+
+  static METAL_FUNC void decode(
+      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+    if (BITS == 4) {
+      decode_e2m1(span.words[j], span.scale, out);
+    } else {
+      decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
+    }
+  }
+};
+
+template <int BITS, int GROUP, typename S>
+struct Affine {
+  enum { WEIGHT_BITS = 32 * BITS, SCALE_BITS = 256 * sizeof(S) / GROUP, CODEBOOK_WORDS = 0 };
+  struct Span { uint words[BITS]; float scale; float bias; };
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    Span span;
+    if (BITS % 4 == 0) {
+      fetch_words<BITS>(row.weight + s * 4 * BITS, span.words);
+    } else {
+      UNROLL for (int i = 0; i < BITS; ++i) span.words[i] = ((const device uint*)row.weight)[s * BITS + i];
+    }
+    span.scale = fetch_value<S>(row.scales, s / (GROUP / 32));
+    span.bias = fetch_value<S>(row.biases, s / (GROUP / 32));
+    return span;
+  }
+
+  static METAL_FUNC void decode(
+      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const int word = (8 * j + i) * BITS / 32, shift = (8 * j + i) * BITS % 32;
+      uint code = span.words[word] >> shift;
+      if (shift + BITS > 32) code |= span.words[(word + 1) % BITS] << ((32 - shift) & 31);
+      out[i] = metal::fma(float(code & ((1u << BITS) - 1u)), span.scale, span.bias);
+    }
+  }
+};
+
+}  // namespace dsv4

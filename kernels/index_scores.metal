@@ -1,0 +1,58 @@
+// The indexer's scores; see ops/index_scores.py.
+//
+// A SIMD group decodes 32 keys once, holds them as tiles, and scores them for TOKENS tokens, eight
+// heads at a time. The per-head products never leave its registers.
+
+#include "include/rows.h"
+
+// ---- kernel body ----
+using Keys = ROWS;
+constexpr int DEPTH = Keys::WIDTH / 32, CHUNKS = Keys::WIDTH / 8;
+const uint lane = thread_index_in_simdgroup;
+const int row = dsv4::tile_row(lane), quad = dsv4::tile_quad(lane);
+const int first = (threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup) * 32;
+const size_t b = threadgroup_position_in_grid.z, count = threadgroups_per_grid.x * SIMDS * 32;
+const int tokens = q_shape[1], capacity = keys_shape[1], offset = cursor[2 * b];
+const int start = threadgroup_position_in_grid.y * TOKENS, stop = metal::min(start + TOKENS, tokens);
+
+dsv4::Left<T> held[2][DEPTH];
+if (first < (offset + stop) / RATIO) {
+  UNROLL for (int m = 0; m < 2; ++m) {
+    const device uchar* upper =
+        (const device uchar*)keys + (b * capacity + first + 16 * m + row) * Keys::BYTES;
+    UNROLL for (int j = 0; j < DEPTH; ++j) {
+      float v[16];
+      Keys::template load<false>(upper, 4 * j + quad, v);
+      Keys::template load<false>(upper + 8 * Keys::BYTES, 4 * j + quad, v + 8);
+      held[m][j] = dsv4::make_left<T>(v, v + 8);
+    }
+  }
+}
+
+for (int t = start; t < stop; ++t) {
+  const size_t token = b * tokens + t;
+  const int visible = (offset + t + 1) / RATIO;
+  float sums[4] = {};
+  if (first < visible) {
+    const device uint4* heads = dsv4::words_of(q + token * HEADS * Keys::WIDTH);
+    const device float2* gains = (const device float2*)(weights + token * HEADS);
+    UNROLL_TWICE for (int h = 0; h < HEADS; h += 8) {
+      dsv4::Tile products[2] = {};
+      UNROLL for (int j = 0; j < DEPTH; ++j) {
+        const dsv4::Right<T> queries = dsv4::load_right<T>(heads, h * CHUNKS + 4 * j, CHUNKS, lane);
+        UNROLL for (int m = 0; m < 2; ++m) dsv4::multiply_add(products[m], held[m][j], queries);
+      }
+      const float2 gain = gains[h / 2 + quad];
+      UNROLL for (int m = 0; m < 2; ++m) {
+        UNROLL for (int n = 0; n < 2; ++n) {
+          sums[2 * m] += (n ? gain.y : gain.x) * metal::max(products[m].upper[n], 0.0f);
+          sums[2 * m + 1] += (n ? gain.y : gain.x) * metal::max(products[m].lower[n], 0.0f);
+        }
+      }
+    }
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] = dsv4::quads_total(sums[i]);
+  }
+  const int key = first + 8 * quad + row;
+  const float sum = quad < 2 ? (quad == 0 ? sums[0] : sums[1]) : (quad == 2 ? sums[2] : sums[3]);
+  scores[token * count + key] = key < visible ? sum * SCALE : -INFINITY;
+}

@@ -1,0 +1,90 @@
+// Many tokens times a matrix or a stack of experts; see ops/matmul.py.
+//
+// A threadgroup takes up to TOKENS tokens of one expert, 128 columns at a time, and each of its
+// SIMD groups 32 rows. Weights are decoded straight into tiles; only x goes through threadgroup
+// memory. The loads of the next step are issued before the products of this one.
+
+#include "include/dots.h"
+
+// ---- kernel body ----
+using F = FORMAT;
+constexpr int THREADS = 32 * SIMDS, WORDS = sizeof(T) / 2, OCTETS = TOKENS / 8;
+// 20 chunks a token, not 16, keep neighbouring tokens in different banks.
+constexpr int STRIDE = 20, CARRIED = TOKENS * 16 / THREADS;
+threadgroup uint4 table[TABLE / 4];
+threadgroup uint4 staged[TOKENS * STRIDE * WORDS];
+const uint lane = thread_index_in_simdgroup;
+const int tid = thread_index_in_threadgroup, quad = dsv4::tile_quad(lane);
+const int tile = threadgroup_position_in_grid.y, rows = ROWS;
+const size_t expert = TILE(tile, 0, 0);
+const int start = TILE(tile, 1, tile * TOKENS);
+const int count = TILE(tile, 2, metal::min(start + TOKENS, x_shape[0])) - start;
+if (count <= 0) return;
+const int first = (threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup) * 32 +
+    dsv4::tile_row(lane);
+dsv4::stage_codebook<F, THREADS>(CODEBOOK, &table[0], tid);
+
+dsv4::Planes planes[4];
+typename F::Span spans[4], next_spans[4];
+UNROLL for (int n = 0; n < 4; ++n) {
+  planes[n] = dsv4::row_in<F, COLUMNS>(PLANES, expert * rows + metal::min(first + 8 * n, rows - 1));
+  next_spans[n] = F::fetch(planes[n], quad);
+}
+
+// A thread carries the same chunk of every (THREADS / 16)th token. A quad decodes a whole span,
+// so chunk j of span q is stored as chunk q of step j.
+const int token = tid >> 4, chunk = tid & 15, place = 4 * (chunk & 3) + (chunk >> 2);
+const device uint4* source = dsv4::words_of(x + size_t(start + token) * COLUMNS) + chunk * WORDS;
+uint4 carried[CARRIED * WORDS];
+#define CARRY(step)                                                                            \
+  UNROLL for (int i = 0; i < CARRIED * WORDS; ++i) {                                           \
+    const int later = i / WORDS * (THREADS / 16);                                              \
+    carried[i] = dsv4::make_words(0, 0, 0, 0);                                                 \
+    if (token + later < count) {                                                               \
+      carried[i] = source[(later * (COLUMNS / 8) + 16 * (step)) * WORDS + i % WORDS];          \
+    }                                                                                          \
+  }
+CARRY(0)
+
+dsv4::Tile sums[OCTETS][2] = {};
+for (int step = 0; step < COLUMNS / 128; ++step) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL for (int i = 0; i < CARRIED * WORDS; ++i) {
+    staged[((token + i / WORDS * (THREADS / 16)) * STRIDE + place) * WORDS + i % WORDS] = carried[i];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL for (int n = 0; n < 4; ++n) spans[n] = next_spans[n];
+  if (step + 1 < COLUMNS / 128) {
+    CARRY(step + 1)
+    UNROLL for (int n = 0; n < 4; ++n) next_spans[n] = F::fetch(planes[n], 4 * (step + 1) + quad);
+  }
+  UNROLL for (int j = 0; j < 4; ++j) {
+    dsv4::Left<T> weights[2];
+    UNROLL for (int m = 0; m < 2; ++m) {
+      float v[16];
+      F::decode(spans[2 * m], j, &table[0], v);
+      F::decode(spans[2 * m + 1], j, &table[0], v + 8);
+      weights[m] = dsv4::make_left<T>(v, v + 8);
+    }
+    UNROLL for (int pair = 0; pair < OCTETS; pair += 2) {
+      if (8 * pair >= count) continue;
+      UNROLL for (int o = pair; o < pair + 2; ++o) {
+        const dsv4::Right<T> inputs =
+            dsv4::load_right<T>(&staged[0], 8 * o * STRIDE + 4 * j, STRIDE, lane);
+        UNROLL for (int m = 0; m < 2; ++m) dsv4::multiply_add(sums[o][m], weights[m], inputs);
+      }
+    }
+  }
+}
+
+UNROLL for (int o = 0; o < OCTETS; ++o) {
+  UNROLL for (int n = 0; n < 2; ++n) {
+    if (8 * o + 2 * quad + n >= count) continue;
+    const size_t at = size_t(start + 8 * o + 2 * quad + n) * rows;
+    UNROLL for (int m = 0; m < 2; ++m) {
+      const int row = first + 16 * m;
+      if (row < rows) dsv4::put(out, at + row, sums[o][m].upper[n]);
+      if (row + 8 < rows) dsv4::put(out, at + row + 8, sums[o][m].lower[n]);
+    }
+  }
+}

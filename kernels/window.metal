@@ -1,0 +1,30 @@
+// Window rows; see ops/window.py. A SIMD group makes one row: of the chunk, or of the next ring.
+
+#include "include/rows.h"
+
+// ---- kernel body ----
+using Rows = ROWS;
+constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
+const int lane = thread_index_in_simdgroup;
+const int item = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
+const size_t b = threadgroup_position_in_grid.y;
+const int tokens = kv_shape[1], slot = item - tokens;
+if (slot >= SLOTS) return;
+
+const int token =
+    slot < 0 ? item : dsv4::token_for_slot(slot, SLOTS, cursor[2 * b], cursor[2 * b + 1]);
+device uchar* row = slot < 0 ? (device uchar*)fresh + (b * tokens + item) * Rows::BYTES
+                             : (device uchar*)next_ring + (b * SLOTS + slot) * Rows::BYTES;
+if (token < 0) {
+  const device uint2* kept = (const device uint2*)ring + (b * SLOTS + slot) * (Rows::BYTES / 8);
+  for (int i = lane; i < Rows::BYTES / 8; i += 32) ((device uint2*)row)[i] = kept[i];
+  return;
+}
+
+const size_t at = b * tokens + token;
+float v[8 * HELD] = {};
+UNROLL for (int n = 0; n < HELD; ++n) {
+  const int chunk = lane + 32 * n;
+  if (chunk < CHUNKS) dsv4::load_chunk<T>(dsv4::words_of(kv), at * CHUNKS + chunk, v + 8 * n);
+}
+dsv4::finish_row<Rows>(v, norm, turns + 64 * at, NORM_EPS, row, lane);
