@@ -77,13 +77,16 @@ def _bare_constants(code):
     qualifiers = _qualifiers(code)
     code = re.sub(r"(?m)^\s*#(?:.*\\\n)*.*", lambda match: re.sub(r".", " ", match[0]), code)
     depth = 0  # of braces, counted from the outermost function body or initialiser
-    for match in re.finditer(r"\s*([^;{}]*)([;{}])", code):
+    for match in re.finditer(r"([^;{}]*)([;{}]|\Z)", code):
         statement, end = match.groups()
         declaration = re.match(r"[^=(]*\b(?:constexpr|const)\b[^=(]*=", statement)
         if declaration and not depth:
             words = set(re.findall(r"\w+", declaration[0]))
             if words & {"constexpr", "static"} and not words & (qualifiers | {"operator"}):
-                yield match.start(1), "a variable outside a function must be declared constant"
+                yield (
+                    match.start() + declaration.end(),
+                    "a variable outside a function must be declared constant",
+                )
         if end == "{":
             head = re.sub(rf"template\s*{_TEMPLATE_ARGUMENTS}", "", statement)
             depth += bool(depth or not re.search(r"\b(?:namespace|struct|class)\b", head))
