@@ -93,6 +93,7 @@ def test_maths():
         "metal::rint(v) + metal::floor(v)": np.rint(x) + np.floor(x),
         "metal::clamp(metal::fma(v, v, 1.0f), 2.0f, 9.0f)": np.clip(x * x + 1, 2, 9),
         "metal::abs(-v) + metal::isnan(v) + metal::popcount(7u)": x + 3,
+        "metal::fast::divide(v, 3.0f)": x / 3,
         "metal::min(NAN, v) + sizeof(1.0)": x + 4,
     }
     body = "".join(f"out[{k} * 64 + i] = {case};\n" for k, case in enumerate(cases))
