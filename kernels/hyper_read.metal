@@ -9,7 +9,7 @@ namespace dsv4 {
 METAL_FUNC float balance(float value, int mask, float eps) {
   float sum = value + simd_shuffle_xor(value, ushort(mask));
   sum += simd_shuffle_xor(sum, ushort(2 * mask));
-  return metal::fast::divide(value, sum + eps);
+  return quotient(value, sum + eps);
 }
 
 }  // namespace dsv4

@@ -75,7 +75,6 @@ METAL_FUNC float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
 namespace fast {
 METAL_FUNC float exp(float x) { return __expf(x); }
-METAL_FUNC float divide(float a, float b) { return __fdividef(a, b); }
 }  // namespace fast
 
 namespace precise {
@@ -91,6 +90,10 @@ namespace dsv4 {
 
 METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
   return make_uint4(x, y, z, w);
+}
+
+METAL_FUNC float quotient(float a, float b) {
+  return __fdividef(a, b);
 }
 
 METAL_FUNC float2 unpack_halves(uint word) {

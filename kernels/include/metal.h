@@ -14,6 +14,11 @@ METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
   return uint4(x, y, z, w);
 }
 
+// a / b to within two ulps, for b of ordinary size.
+METAL_FUNC float quotient(float a, float b) {
+  return a / b;
+}
+
 METAL_FUNC float2 unpack_halves(uint word) {
   const half2 pair = as_type<half2>(word);
   return float2(float(pair.x), float(pair.y));

@@ -26,6 +26,16 @@ class Backend:
     def name(self) -> str:
         return self.target.platform if self.target else "reference"
 
+    @property
+    def compiles(self) -> bool:
+        """Whether decode steps may be traced once and replayed by `mx.compile`."""
+        return self.target is not None and self.target.lazy
+
+    @property
+    def alterations(self) -> str:
+        """A digest of anything that this backend does to activations; empty if nothing."""
+        return ""
+
     def __repr__(self) -> str:
         return f"Backend({self.name})"
 

@@ -85,12 +85,12 @@ class Target:
         for macro, value in macros:
             text = value if isinstance(value, str) else f"{float(value)!r}f"
             body = f"#define {macro} {text}\n{body}"
+        header = sources.prelude(self.platform) + header
         if self.platform == "cuda":
             header, body = sources.to_cuda(header), sources.to_cuda(body)
             # MLX writes the signature, so launch bounds have to ride on its `__global__`.
             header += "#undef __global__\n#define __global__ __attribute__((global)) "
             header += f"__launch_bounds__({simds * SIMD}, {resident})\n"
-        header = sources.prelude(self.platform) + header
         build = self.builder or getattr(mx.fast, f"{self.platform}_kernel")
         # MLX tells kernels apart by name, and macros are not part of the name that it makes.
         unique = f"dsv4_{name}_{zlib.crc32((header + body).encode()):08x}"

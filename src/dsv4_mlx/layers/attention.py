@@ -66,7 +66,7 @@ class Attention(nn.Module):
         backend, indexer = step.backend, self.indexer
         compressors = [c for c in (self.compressor, indexer and indexer.compressor) if c]
 
-        # Everything that reads x goes in one launch, and everything that reads the latent in another.
+        # All that reads x goes in one launch, and all that reads the latent in another.
         precise = [w for c in compressors for w in (c.wkv, c.wgate)]
         precise += [indexer.weights_proj] if indexer else []
         latent, kv, *pooled = project(backend, x, [self.wq_a, self.wkv], precise=precise)

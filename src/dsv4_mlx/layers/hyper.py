@@ -25,8 +25,6 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
         """The up-to-date streams, the normed input and, except at the head, the next mix."""
-        values = streams.values
-        op = HyperMix(
-            values.dtype, self.fn.dtype, *values.shape[2:], self.rounds, self.eps, norm.eps
-        )
+        dtype, (_, _, copies, width) = streams.values.dtype, streams.values.shape
+        op = HyperMix(dtype, self.fn.dtype, copies, width, self.rounds, self.eps, norm.eps)
         return backend.run(op, streams, self.fn, self.base, self.scale, norm.weight)

@@ -57,13 +57,14 @@ class BlockLinear(nn.Module):
 
 def module_for(matrix: Matrix, kind: type[nn.Module]) -> nn.Module:
     """A module around `matrix`, in the role of nn.Linear, nn.Embedding or SwitchLinear."""
-    format, settings = matrix.format, {}
+    format = matrix.format
+    settings: dict[str, Any] = {}
     if isinstance(format, Blocks):
         kind, settings = BlockLinear, {"format": format}
     elif isinstance(format, Microscaled | Affine):
         kind, settings = _QUANTIZED[kind], {"biases": None, "global_scale": None, **format.options}
     # The constructors would draw and quantise random weights only to have them replaced.
-    module = kind.__new__(kind)
+    module = nn.Module.__new__(kind)
     nn.Module.__init__(module)
     for name, value in (settings | dict(zip(_PLANES, matrix.planes, strict=False))).items():
         setattr(module, name, value)

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..cache import LayerCache, Step
 from ..cache.step import Extent, extents_of
-from ..ops.cursor import make_cursor
+from ..ops.cursor import cursor_rows, join_cursor
 
 if TYPE_CHECKING:
     from .v4 import Model
@@ -40,7 +40,7 @@ class CompiledSteps:
         capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.ratio}
         extents = extents_of(offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
-        arguments = (tokens, make_cursor(offsets, lengths), [entry.arrays for entry in cache])
+        arguments = (tokens, cursor_rows(offsets, lengths), [entry.arrays for entry in cache])
         key = (tokens.shape, *capacity.values(), model.backend, model.dtype, model.round_trips)
         graph = self._graphs.pop(key, None)
         if graph is None:
@@ -58,13 +58,13 @@ class CompiledSteps:
 
 def _compile(model: Model, capacity: dict[int, int]) -> Callable[..., tuple[mx.array, Arrays]]:
     def step(
-        tokens: mx.array, cursor: mx.array, arrays: Arrays, closing: tuple[int, ...]
+        tokens: mx.array, cursor: list[mx.array], arrays: Arrays, closing: tuple[int, ...]
     ) -> tuple[mx.array, Arrays]:
         extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
         cache = model.make_cache()
         for entry, held in zip(cache, arrays, strict=True):
             entry.arrays = dict(held)
-        logits, _ = model.forward(Step(model.backend, tokens, cursor, extents), cache)
+        logits, _ = model.forward(Step(model.backend, tokens, join_cursor(cursor), extents), cache)
         return logits, [entry.arrays for entry in cache]
 
     # The weights are inputs, not constants, so that the graph follows any change to them.

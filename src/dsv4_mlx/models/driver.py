@@ -37,17 +37,18 @@ class Driver:
         if tokens.shape[1] <= size:
             return self._chunk(model, tokens, cache)
         starts = range(0, tokens.shape[1], size)
-        return mx.concatenate([self._chunk(model, tokens[:, s : s + size], cache) for s in starts], 1)
+        return mx.concatenate(
+            [self._chunk(model, tokens[:, s : s + size], cache) for s in starts], 1
+        )
 
     def _chunk(self, model: Model, tokens: mx.array, cache: list[LayerCache]) -> mx.array:
         batch, count = tokens.shape
         for entry in cache:
             entry.reserve(batch, count)
         offsets, lengths = cache[0].offsets, [count] * batch
-        target = model.backend.target
         # The pass works on copies, so that an error or Ctrl-C leaves the cache as it was.
         scratch = [LayerCache(entry.layout, dict(entry.arrays)) for entry in cache]
-        if target is not None and target.lazy and tokens.size <= MAX_TOKENS:
+        if model.backend.compiles and tokens.size <= MAX_TOKENS:
             logits = self._compiled.run(model, tokens, offsets, lengths, scratch)
         else:
             logits, _ = model.forward(Step.at(model.backend, tokens, offsets, lengths), scratch)

@@ -44,7 +44,7 @@ class Seen(NamedTuple):
     extent: int = 0
     """No query sees more compressed rows than this."""
     picks: mx.array | None = None
-    """`[batch, tokens, k]` row numbers, then -1 for none. Without it, every complete row is seen."""
+    """`[batch, tokens, k]` row numbers, then -1 for none. If None, all complete rows."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Attend(Op):
         ]
         scores.append(mx.broadcast_to(sinks[:, None], (*query.shape[:3], 1)))
         edges = [sum(part.shape[-1] for part in scores[:n]) for n in range(1, len(scores))]
-        return mx.split(mx.softmax(mx.concatenate(scores, axis=-1), axis=-1), edges, axis=-1), rows
+        weights = mx.softmax(mx.concatenate(scores, axis=-1), axis=-1)
+        return list(mx.split(weights, edges, axis=-1)), rows
 
     def reference(
         self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array
@@ -182,7 +183,7 @@ class Attend(Op):
         return None if self.rows.width <= 512 else "head_dim is over 512"
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, (batch, tokens, context) = Draw(), size
+        draw, (batch, tokens, context, _) = Draw(), size
         cursor = ragged_cursor(size)
         seen = Seen(
             draw.rows(self.rows, batch, self.window + RING_SLACK),
@@ -194,7 +195,9 @@ class Attend(Op):
         if self.picked:
             picks = draw.integers(0, seen.extent, batch, tokens, self.picked)
             count = self.picked - (mx.arange(tokens)[:, None] % 4) * (self.picked // 3 + 1)
-            count = mx.minimum(count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio)
+            count = mx.minimum(
+                count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio
+            )
             seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
         q = draw.normal(batch, tokens, self.heads, self.rows.width, dtype=self.rows.dtype, std=3)
         return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor

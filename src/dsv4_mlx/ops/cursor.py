@@ -17,9 +17,20 @@ RING_SLACK = 16
 """Positions that a ring keeps beyond those that the next token needs, for short rewinds."""
 
 
+def cursor_rows(offsets: Sequence[int], lengths: Sequence[int]) -> list[mx.array]:
+    """A cursor in pieces of 8 bytes.
+
+    On CUDA, any larger array that the host fills lies in memory that migrates page by page.
+    """
+    return [mx.array([row], mx.int32) for row in zip(offsets, lengths, strict=True)]
+
+
+def join_cursor(rows: list[mx.array]) -> mx.array:
+    return mx.contiguous(mx.tile(mx.concatenate(rows), (-(-4 // len(rows)), 1)))
+
+
 def make_cursor(offsets: Sequence[int], lengths: Sequence[int]) -> mx.array:
-    rows = [list(row) for row in zip(offsets, lengths, strict=True)]
-    return mx.array(rows + [[0, 0]] * (4 - len(rows)), mx.int32)
+    return join_cursor(cursor_rows(offsets, lengths))
 
 
 def positions(cursor: mx.array, batch: int, start: int, stop: int) -> mx.array:

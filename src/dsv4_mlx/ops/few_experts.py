@@ -1,10 +1,10 @@
 """The experts of a few tokens, routed and shared, in two launches.
 
-    x        [tokens, width]
-    chosen   int32 [tokens, used], and weights float32 [tokens, used]
-    routed   w1, w3 and w2, stacked over experts; w1 and w3 share a format
-    shared   w1, w3 and w2 of the shared expert, likewise
-    ->       [tokens, width]
+x        [tokens, width]
+chosen   int32 [tokens, used], and weights float32 [tokens, used]
+routed   w1, w3 and w2, stacked over experts; w1 and w3 share a format
+shared   w1, w3 and w2 of the shared expert, likewise
+->       [tokens, width]
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ class FewExperts(Op):
         shared: Sequence[Matrix],
     ) -> mx.array:
         tokens = x.shape[0]
-        sizes = {"T": self.dtype, "WIDTH": self.width, "INNER": self.inner, "USED": self.used}
+        sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
         inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
         (hidden,) = target.launch(
             "experts_up",
@@ -77,7 +77,7 @@ class FewExperts(Op):
             {"hidden": ((tokens, self.used + 1, self.inner), self.dtype)},
             groups=(self.inner // ROW_BLOCK, self.used + 1, tokens),
             simds=simds_for(self.width // 2),
-            template=sizes | {"TABLE": table},
+            template=sizes | {"T": self.dtype, "TABLE": table},
             defines=defines | {"LIMIT": self.limit or "INFINITY"},
         )
         inputs, defines, table = _bind(self.down, routed[2:], shared[2:])
@@ -87,7 +87,7 @@ class FewExperts(Op):
             {"out": (x.shape, self.dtype)},
             groups=(self.width // ROW_BLOCK, tokens, 1),
             simds=simds_for(self.inner),
-            template=sizes | {"TABLE": table},
+            template=sizes | {"T": self.dtype, "TABLE": table},
             defines=defines,
         )[0]
 

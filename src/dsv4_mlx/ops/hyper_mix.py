@@ -92,7 +92,7 @@ class HyperMix(Op):
     ) -> tuple[mx.array, ...]:
         batch, tokens, _, width = streams.values.shape
         slices = width // _COLUMNS
-        sizes = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
+        sizes: dict[str, Any] = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
         values, partials = target.launch(
             "hyper_write",
             {"values": streams.values, "update": streams.update, "blend": streams.mix, "fn": fn},

@@ -1,8 +1,8 @@
 """The indexer's queries: turned, then rounded as its keys are.
 
-    q      [batch, tokens, heads, width]   the output of `indexer.wq_b`
-    turns  [batch, tokens, 64]
-    ->     the same shape and type as q; FP4 values are exact in bfloat16
+q      [batch, tokens, heads, width]   the output of `indexer.wq_b`
+turns  [batch, tokens, 64]
+->     the same shape and type as q; FP4 values are exact in bfloat16
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
 """The indexer's scores: `sum over heads of weight * relu(query . key)`, scaled.
 
-    q        [batch, tokens, heads, width]   from `IndexQueries`
-    weights  [batch, tokens, heads]          float32; may be negative
-    keys     [batch, capacity, stored]
-    count    how many keys to score; a multiple of `KEY_BLOCK`, at most capacity
-    ->       float32 [batch, tokens, count]; -inf where the key's group is not complete yet
+q        [batch, tokens, heads, width]   from `IndexQueries`
+weights  [batch, tokens, heads]          float32; may be negative
+keys     [batch, capacity, stored]
+count    how many keys to score; a multiple of `KEY_BLOCK`, at most capacity
+->       float32 [batch, tokens, count]; -inf where the key's group is not complete yet
 """
 
 from __future__ import annotations

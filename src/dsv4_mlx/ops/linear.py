@@ -97,7 +97,9 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
     elif kernel and _dequantize_first(x[:, 0], x.dtype):
         out = by_group @ dequantize(backend, stack, x.dtype, columns).swapaxes(1, 2)
     else:
-        out = mx.stack([_product(backend, x[:, g], stack.select(g), x.dtype) for g in range(groups)])
+        out = mx.stack(
+            [_product(backend, x[:, g], stack.select(g), x.dtype) for g in range(groups)]
+        )
     return out.swapaxes(0, 1).flatten(1)
 
 

@@ -102,7 +102,7 @@ class Microscaled(WeightFormat):
         return f"dsv4::Microscaled<{self.bits}>"
 
     def dequantize(self, planes: Planes) -> mx.array:
-        return mx.dequantize(*planes, **self.options, dtype=mx.float32)
+        return mx.dequantize(planes[0], planes[1], **self.options, dtype=mx.float32)
 
     def random(self, draw: Draw, *shape: int) -> Planes:
         *rows, columns = shape

@@ -1,9 +1,9 @@
 """A few tokens times several matrices that share an input, in one launch.
 
-    x         [..., columns], or [..., groups, columns] for a stack with one matrix per group
-    matrices  any mix of formats
-    norm      [columns], if x is to be RMS-normed first
-    ->        one [..., rows] per matrix; groups are concatenated
+x         [..., columns], or [..., groups, columns] for a stack with one matrix per group
+matrices  any mix of formats
+norm      [columns], if x is to be RMS-normed first
+->        one [..., rows] per matrix; groups are concatenated
 """
 
 from __future__ import annotations

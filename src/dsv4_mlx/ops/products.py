@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mlx.core as mx
 
 from .matrix import Affine, Matrix, Microscaled
@@ -33,13 +35,18 @@ def exact_product(x: mx.array, matrix: Matrix, ids: mx.array | None = None) -> m
 def native_product(x: mx.array, matrix: Matrix) -> mx.array:
     """`x @ matrix.T` in the type of `x`, for a format that is native to it. Stacks broadcast."""
     if isinstance(matrix.format, Microscaled | Affine):
-        return mx.quantized_matmul(x, *matrix.planes, **matrix.format.options)
+        return mx.quantized_matmul(x, matrix.planes[0], **_options(matrix))
     return x @ matrix.planes[0].swapaxes(-1, -2)
 
 
 def native_gather(x: mx.array, matrix: Matrix, ids: mx.array, *, ordered: bool) -> mx.array:
     """As `exact_product` with `ids`, for a format that is native to the type of `x`."""
-    options = {"rhs_indices": ids, "sorted_indices": ordered}
+    options: dict[str, Any] = {"rhs_indices": ids, "sorted_indices": ordered}
     if isinstance(matrix.format, Microscaled | Affine):
-        return mx.gather_qmm(x[:, None], *matrix.planes, **matrix.format.options, **options)[:, 0]
+        return mx.gather_qmm(x[:, None], matrix.planes[0], **_options(matrix), **options)[:, 0]
     return mx.gather_mm(x[:, None], matrix.planes[0].swapaxes(1, 2), **options)[:, 0]
+
+
+def _options(matrix: Matrix) -> dict[str, Any]:
+    assert isinstance(matrix.format, Microscaled | Affine)
+    return matrix.format.options | dict(zip(("scales", "biases"), matrix.planes[1:], strict=False))

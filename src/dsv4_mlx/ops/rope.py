@@ -14,7 +14,7 @@ _PAIRS = ROPE_DIMS // 2
 
 
 @cache
-def _frequencies(rope: Rope) -> np.ndarray:
+def _frequencies(rope: Rope) -> mx.array:
     pair = np.arange(_PAIRS)
     frequencies = rope.base ** (-pair / _PAIRS)
     if yarn := rope.yarn:
@@ -27,12 +27,12 @@ def _frequencies(rope: Rope) -> np.ndarray:
         high = min(math.ceil(pair_with(yarn.beta_slow)), ROPE_DIMS - 1)
         stretched = np.clip((pair - low) / max(high - low, 1e-3), 0, 1)
         frequencies = frequencies * (1 - stretched + stretched / yarn.factor)
-    return frequencies.astype(np.float32)
+    return mx.array(frequencies.astype(np.float32))
 
 
 def turns_at(rope: Rope, positions: mx.array) -> mx.array:
     """float32 `[..., 64]`: the cosine, then the sine, of each pair's angle at each position."""
-    angles = positions[..., None].astype(mx.float32) * mx.array(_frequencies(rope))
+    angles = positions[..., None].astype(mx.float32) * _frequencies(rope)
     return mx.stack([mx.cos(angles), mx.sin(angles)], axis=-1).flatten(-2)
 
 

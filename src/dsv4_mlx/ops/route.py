@@ -1,10 +1,10 @@
 """The router: which experts each token uses, and how much of each.
 
-    logits  float32 [tokens, experts]
-    guide   float32 [experts], a bias on the choice alone; or, if `hashed`, the table of choices
-            int32 [vocabulary, used]
-    ids     [tokens], the token ids
-    ->      chosen int32 [tokens, used] and weights float32 [tokens, used]
+logits  float32 [tokens, experts]
+guide   float32 [experts], a bias on the choice alone; or, if `hashed`, the table of choices
+        int32 [vocabulary, used]
+ids     [tokens], the token ids
+->      chosen int32 [tokens, used] and weights float32 [tokens, used]
 """
 
 from __future__ import annotations

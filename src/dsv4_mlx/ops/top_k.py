@@ -73,7 +73,7 @@ class TopK(Op):
         count = max(count, SEGMENT + 12) if self.rounds else min(count, SEGMENT)
         shape = (size.batch, size.tokens, count)
         tied = mx.round(draw.normal(*shape) * 64) / 64
-        visible = mx.maximum(count >> mx.arange(size.tokens) % 12, 1)[:, None] - 1
+        visible = mx.maximum(mx.array(count) >> mx.arange(size.tokens) % 12, 1)[:, None] - 1
         return (mx.where(mx.arange(count) < visible, tied, -mx.inf),)
 
     def error(self, got: Any, want: Any) -> float:

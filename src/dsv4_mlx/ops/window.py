@@ -1,10 +1,10 @@
 """The sliding window: each token's row is normed, turned, rounded and put in the ring.
 
-    kv      [batch, tokens, width]   the output of `wkv`
-    norm    [width]                  float32
-    turns   [batch, tokens, 64]
-    ring    [batch, slots, stored]   the rows before this chunk
-    ->      this chunk's rows [batch, tokens, stored], and the ring after it
+kv      [batch, tokens, width]   the output of `wkv`
+norm    [width]                  float32
+turns   [batch, tokens, 64]
+ring    [batch, slots, stored]   the rows before this chunk
+->      this chunk's rows [batch, tokens, stored], and the ring after it
 """
 
 from __future__ import annotations

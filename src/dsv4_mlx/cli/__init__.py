@@ -1,0 +1,54 @@
+"""The `dsv4` command. Results go to stdout and progress to stderr."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..errors import Error
+
+# Each is a module here, with `add_arguments(parser)` and `run(args)`. Only the one that is asked
+# for is imported, so that `--help` is quick.
+COMMANDS = {
+    "generate": "continue a prompt",
+    "bench": "time prefill and decode",
+    "doctor": "check every kernel on this machine, for a bug report",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    # transformers would otherwise advise installing PyTorch, which nothing here uses.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    parser = argparse.ArgumentParser(prog="dsv4", description="DeepSeek V4 on MLX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, summary in COMMANDS.items():
+            command = commands.add_parser(name, help=summary)
+            if argv[:1] == [name]:
+                module = import_module(f"{__name__}.{name.replace('-', '_')}")
+                command.description = module.__doc__
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return int(args.run(args) or 0)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Keep Python from complaining as it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Error, OSError) as error:
+        print(f"dsv4: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"dsv4: warning: {message}", file=sys.stderr)

@@ -1,0 +1,93 @@
+"""Time prefill over the second half of each context, then 64 decode steps, through mlx-lm."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.generate import wired_limit
+
+import dsv4_mlx
+
+from ..errors import Error
+from ..runtime.bench import measure
+from ..weights.random import random_model
+from .options import DEMO_NOTICE, add_model_options, load_options, number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("--random", choices=["flash", "pro"], help="random weights at full size")
+    parser.add_argument("--layout", choices=["q2", "release"], default="q2", help="for --random")
+    parser.add_argument(
+        "--share-experts",
+        action="store_true",
+        help="for --random: all layers use one set of experts, so that it fits a smaller machine",
+    )
+    parser.add_argument("--contexts", type=_contexts, default=[2048], help="such as 2048,32768")
+    parser.add_argument(
+        "--decode-only", action="store_true", help="fill the cache with random rows; no prefill"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def _contexts(text: str) -> list[int]:
+    return [number(int, 4, 1 << 24)(part) for part in text.split(",")]
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.random and args.model:
+        raise Error("--model and --random each choose the model. Pass only one.")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise Error(f"Cannot write {args.json}. Give --json a file in a folder that exists.")
+    if args.random:
+        options = {"dtype": args.dtype, "backend": args.backend}
+        model = random_model(args.random, args.layout, share_experts=args.share_experts, **options)
+    else:
+        if args.model is None:
+            print(DEMO_NOTICE, file=sys.stderr)
+        model = dsv4_mlx.load_model(args.model, **load_options(args))
+    weights = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
+    shared = ", shared experts" if args.share_experts else ""
+    report = {
+        "device": mx.device_info().get("device_name"),
+        "commit": _commit(),
+        "model": f"random {args.random}, {args.layout}{shared}" if args.random else args.model,
+        "backend": model.backend.name,
+        "weight_bytes": sum(weights.values()),
+        "fallbacks": [],
+        "results": [],
+    }
+    print(f"{report['device']}, {report['backend']} backend, tokens a second")
+    print(f"{'context':>9}{'prefill':>10}{'decode':>9}{'cache GB':>10}{'peak GB':>9}")
+    for context in args.contexts:
+        with wired_limit(model):
+            row = measure(model, context, prefill=not args.decode_only)
+        print(
+            f"{context:>9}{row['prefill_tps'] or '-':>10}{row['decode_tps']:>9}"
+            f"{row['cache_bytes'] / 1e9:>10.2f}{row['peak_bytes'] / 1e9:>9.2f}",
+            flush=True,
+        )
+        report["results"].append(row)
+        report["fallbacks"] = [repr(op) for op in model.backend.fallbacks]
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _commit() -> str | None:
+    """The commit of this checkout, or the one that pip installed from."""
+    checkout = Path(dsv4_mlx.__file__).parents[2]
+    try:
+        if (checkout / ".git").exists() and (checkout / "kernels").is_dir():
+            command = ["git", "-C", str(checkout), "rev-parse", "HEAD"]
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+        origin = json.loads(metadata.distribution("dsv4-mlx").read_text("direct_url.json") or "{}")
+    except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return None
+    return origin.get("vcs_info", {}).get("commit_id")

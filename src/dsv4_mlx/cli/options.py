@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import dsv4_mlx
+
+from ..backend import BACKENDS
+
+DEMO_NOTICE = (
+    "This is the built-in demo model, a toy trained on a few old novels. For the real one, pass "
+    "--model deepseek-ai/DeepSeek-V4-Flash (160 GB), or a folder or GGUF file that you have."
+)
+
+
+def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> Callable[..., Any]:
+    """An argparse type for a finite number in a range."""
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most or value == math.inf:
+            noun = "a whole number" if kind is int else "a number"
+            bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {bounds}")
+        return value
+
+    return parse
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a folder, a .gguf file or a hub id (default: the demo)")
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        help="of activations (default: bfloat16 on a GPU, float32 on the CPU)",
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"dtype": args.dtype, "backend": args.backend, "revision": args.revision}
+
+
+def load_from(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The model and tokenizer that the flags of `add_model_options` ask for."""
+    if args.model is None:
+        print(DEMO_NOTICE, file=sys.stderr)
+    return dsv4_mlx.load(args.model, **load_options(args))
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    parser.add_argument("--max-tokens", "-m", type=number(int, 1), default=max_tokens)
+    parser.add_argument("--temp", type=number(float, 0), default=0.7, help="0 is greedy")
+    parser.add_argument("--top-p", type=number(float, 0, 1), default=0.95)
+    parser.add_argument("--seed", type=number(int, 0, 2**63 - 1))

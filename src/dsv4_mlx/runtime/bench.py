@@ -1,0 +1,81 @@
+"""Times a model through mlx-lm's own generation loop, since that is what users get."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+
+from ..cache import LayerCache
+from ..errors import Error
+from ..models import Model
+from ..ops.examples import Draw
+
+DECODE_STEPS = 64
+_CHUNK = 2048
+"""mlx-lm's default prefill step."""
+_POOL = 4096
+"""A filled cache repeats this many random rows."""
+
+
+def filled_cache(model: Model, tokens: int, batch: int = 1) -> list[LayerCache]:
+    """A cache that stands at `tokens`, with random rows. It is good for timing and nothing else."""
+    cache, draw = model.make_cache(), Draw()
+    for entry in cache:
+        entry.reserve(batch, tokens)
+        entry.advance([tokens] * batch)
+        for name, op in entry.layout.compressors.items():
+            count = entry.arrays[name].shape[1]
+            pool = draw.rows(op.rows, batch, min(count, _POOL))
+            entry.arrays[name] = pool[:, draw.integers(0, max(pool.shape[1], 1), count)]
+        mx.eval(entry.arrays)
+    return cache
+
+
+def _generate(
+    model: Model, cache: list[LayerCache], tokens: int, steps: int
+) -> tuple[float, float]:
+    """Seconds to read all but the last of `tokens` new ones, and seconds for `steps` more."""
+    prompt = Draw(cache[0].offset).integers(0, model.config.vocab_size, tokens)
+    mx.eval(prompt)
+    read: dict[int, float] = {}
+    times = []
+    for _, logprobs in generate_step(  # noqa: B007
+        prompt,
+        model,
+        max_tokens=steps + 1,
+        prompt_cache=cache,
+        prompt_progress_callback=lambda done, _: read.setdefault(done, time.perf_counter()),
+    ):
+        times.append(time.perf_counter())
+    if not mx.isfinite(logprobs).all():
+        raise Error("The model's logits are not finite. Please report the output of `dsv4 doctor`.")
+    mx.synchronize()
+    return read[tokens - 1] - read[0], times[-1] - times[0]
+
+
+def measure(model: Model, context: int, *, prefill: bool = True) -> dict[str, Any]:
+    """Prefill over the second half of `context`, then decode. Without `prefill`, decode alone."""
+    half = context // 2
+    # The same shapes once on a made-up cache, so that no kernel compiles while the clock runs.
+    warm = min(context - half, _CHUNK + 1) if prefill else 1
+    _generate(model, filled_cache(model, context - warm), warm, 8)
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    if prefill:
+        cache = model.make_cache()
+        prompt = Draw().integers(0, model.config.vocab_size, half)
+        list(generate_step(prompt, model, max_tokens=0, prompt_cache=cache))
+    else:
+        cache = filled_cache(model, context - 1)
+    tokens = context - cache[0].offset
+    reading, decoding = _generate(model, cache, tokens, DECODE_STEPS)
+    return {
+        "context": context,
+        "prefill_tps": round((tokens - 1) / reading, 1) if prefill else None,
+        "decode_tps": round(DECODE_STEPS / decoding, 1),
+        "cache_bytes": sum(entry.nbytes for entry in cache),
+        "peak_bytes": mx.get_peak_memory(),
+    }

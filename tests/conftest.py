@@ -1,0 +1,79 @@
+"""Shared fixtures. Kernels run on the GPU where there is one, and in the emulator elsewhere."""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+# The references must be true float32 for the tight limits to mean anything.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if sys.platform == "linux":
+    # MLX's CPU wheel bundles a slow BLAS. One that is loaded first takes its place.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+
+import emulator
+import numpy as np
+import pytest
+from checkpoints.release import make_checkpoint
+
+from dsv4_mlx.backend import Backend, targets
+
+TESTS = Path(__file__).parent
+
+
+@dataclass
+class Golden:
+    folder: Path
+    arrays: dict
+    case: dict
+
+
+@pytest.fixture(scope="session")
+def golden(tmp_path_factory):
+    """golden(name): a seeded checkpoint, with the logits that DeepSeek's code gives for it."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            source, folder = TESTS / "goldens" / "v4" / name, tmp_path_factory.mktemp(name)
+            case = json.loads((source / "case.json").read_text())
+            make_checkpoint(json.loads((source / "config.json").read_text()), case["seed"], folder)
+            made[name] = Golden(folder, dict(np.load(source / "golden.npz")), case)
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def shared_dir():
+    """The folder beside the checkout that holds other people's configs and tensor listings."""
+    folder = TESTS.parents[1] / "shared"
+    if not (folder / "formats").is_dir():
+        pytest.skip("the published configs and tensor listings are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def target():
+    """The GPU, or else Metal in the emulator."""
+    if gpu := targets.available():
+        return gpu
+    if not emulator.SUPPORTED:
+        pytest.skip("there is no GPU, and the emulator needs Linux on x86-64")
+    return replace(targets.METAL, builder=emulator.metal_kernel, lazy=False, verdicts={}, _built={})
+
+
+@pytest.fixture(autouse=True)
+def _same_thread_orders():
+    emulator.seed(0)
+
+
+@pytest.fixture
+def kernels(target):
+    """A backend that runs every op on its kernel or fails. Assign it to `model.backend`."""
+    return Backend(target, strict=True)
