@@ -1,0 +1,65 @@
+"""Our model as mlx-lm looks for it. `register` makes this `mlx_lm.models.deepseek_v4`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm.models
+from mlx.utils import tree_flatten
+
+from .. import models
+from ..backend import open_backend
+from ..config import Config
+from ..models.mtp import MTP
+from ..weights import build
+from ..weights.checkpoint import config_from
+from ..weights.matching import group, has_mtp, match
+from ..weights.slots import slots_of
+from ..weights.tensors import TYPE_NAMES, Tensor, from_arrays
+
+MODEL_TYPE = "deepseek_v4"
+
+
+def register() -> None:
+    """Make `mlx_lm.load`, and the tools built on it, construct this package's model."""
+    module = sys.modules[f"mlx_lm.models.{MODEL_TYPE}"] = sys.modules[__name__]
+    setattr(mlx_lm.models, MODEL_TYPE, module)
+
+
+class ModelArgs:
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> Config:
+        config = config_from(values, "config.json")
+        # `sanitize` builds every quantised module from the tensors' own shapes. mlx-lm reads this
+        # same dict afterwards, and would try to quantise again each module that it lists.
+        if isinstance(listed := values.get("quantization"), dict):
+            values["quantization"] = {k: v for k, v in listed.items() if not isinstance(v, dict)}
+        return config
+
+
+class Model(models.Model):
+    def __init__(self, args: Config) -> None:
+        super().__init__(args, dtype=build.activation_dtype(None), backend=open_backend())
+        self.args, self.model_type = args, MODEL_TYPE
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        """Take on the modules that `weights` need, and return those under our own names."""
+        groups = group(
+            Tensor(name, TYPE_NAMES.get(array.dtype, "U8"), array.shape, array.nbytes)
+            for name, array in weights.items()
+        )
+        if has_mtp(groups):
+            config = self.config = build.with_draft_ratio(self.config)
+            self.mtp = [MTP(config, config.plan(config.num_hidden_layers))]
+        read = from_arrays(weights)
+        for entry in match(groups, slots_of(self), self.config):
+            entry.slot.fill(entry.read(read, build.require_now))
+        return dict(tree_flatten(self.parameters()))
+
+    @property
+    def cast_predicate(self) -> Callable[[str], bool]:
+        """Which parameters `mlx_lm.convert` may cast: only the weights of matrices."""
+        return lambda path: path.endswith(".weight") and not path.endswith("norm.weight")

@@ -1,0 +1,1 @@
+"""Checkpoint files onto one parameter tree, and back. File formats stop here."""

@@ -1,0 +1,104 @@
+"""The files of a checkpoint, and the ways in which a download leaves them unusable."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import Error
+
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_JSON = 1 << 28
+_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
+
+
+class Folder:
+    """A folder on this machine. `hub.Repository` is one that has not been downloaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def label(self, name: str) -> str:
+        """How messages refer to a file."""
+        return str(self.path / name)
+
+    def names(self) -> list[str]:
+        try:
+            # macOS leaves a hidden `._` twin of every file on some external disks.
+            return sorted(name for name in os.listdir(self.path) if not name.startswith("."))
+        except OSError as error:
+            raise Error(f"Cannot list {self}: {error.strerror}. Check its permissions.") from None
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        return (self.path / name).stat().st_size if os.path.isfile(self.path / name) else None
+
+    def _open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
+        """A file that the checkpoint needs, and its size."""
+        size = self.size(name)
+        if size is None:
+            raise Error(f"{self.label(name)} is missing. Download it into the same folder.")
+        try:
+            with self._open(name) as file:
+                if size < 1024 and file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise Error(
+                        f"{self.label(name)} is a Git LFS pointer, not the file itself. "
+                        "Run `git lfs pull` in its folder, or load the model by its hub id."
+                    )
+                file.seek(0)
+                yield file, size
+        except OSError as error:
+            reason = error.strerror or error
+            raise Error(f"Cannot read {self.label(name)}: {reason}. Check that file.") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        with self.open(name) as (file, size):
+            if size > _MAX_JSON:
+                raise damaged(self.label(name), f"{size:,} bytes is too much for JSON")
+            return parse_json(file.read(), self.label(name))
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return {} if self.size(name) is None else self.json(name)
+
+
+def parse_json(data: bytes, label: str) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser finds the encoding itself and skips a byte order mark.
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(label, f"it is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(label, "it does not hold a JSON object")
+    return value
+
+
+def parts_of(name: str) -> list[str]:
+    """Every file of the set that `x-00002-of-00003.y` belongs to; any other name stands alone."""
+    match = _NUMBERED.fullmatch(name)
+    if match is None or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{n:05d}-of-{count}{suffix}" for n in range(1, int(count) + 1)]
+
+
+def damaged(label: str, reason: str) -> Error:
+    return Error(f"{label} is damaged: {reason}. Download it again.")
+
+
+def cut_short(label: str, size: int, needed: int) -> Error:
+    return Error(
+        f"{label} is cut short: it has {size:,} bytes and needs at least {needed:,}. "
+        "Finish or repeat its download."
+    )

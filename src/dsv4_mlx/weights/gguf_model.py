@@ -1,0 +1,147 @@
+"""GGUF files of architecture `deepseek4`: their parts, and their metadata as a config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..config import ROPE_DIMS, Config
+from ..errors import Error
+from .folder import Folder, parts_of
+from .gguf_file import Header, read_header
+from .tensors import Tensor
+
+ARCHITECTURE = "deepseek4"
+
+_REQUIRED = {
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "compress_ratios": "attention.compress_ratios",
+    "num_attention_heads": "attention.head_count",
+    "head_dim": "attention.key_length",
+    "q_lora_rank": "attention.q_lora_rank",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+    "n_routed_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "num_hash_layers": "hash_layer_count",
+    "routed_scaling_factor": "expert_weights_scale",
+}
+_OPTIONAL = {
+    "vocab_size": "vocab_size",
+    "sliding_window": "attention.sliding_window",
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "hc_eps": "hyper_connection.epsilon",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "compress_rope_theta": "attention.compress_rope_freq_base",
+    "max_position_embeddings": "context_length",
+}
+_YARN = {
+    "type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+}
+# The one value of each that is implemented. Gating function 4 is the square root of softplus.
+_FIXED = {
+    "attention.head_count_kv": 1,
+    "rope.dimension_count": ROPE_DIMS,
+    "expert_shared_count": 1,
+    "expert_gating_func": 4,
+    "expert_weights_norm": True,
+}
+_DRAFTERS = ("deepseek4_mtp_support", "deepseek4-dspark", "dflash")
+
+
+def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor]]:
+    """The metadata, config and tensors of a file, or of the split set that it is part of."""
+    headers = [read_header(folder, part) for part in parts_of(name)]
+    _check_kind(headers)
+    _check_parts(headers)
+    tensors = [tensor for header in headers for tensor in header.tensors()]
+    return headers[0].metadata, _config(headers[0], tensors), tensors
+
+
+def _check_kind(headers: list[Header]) -> None:
+    first = headers[0]
+    found = first.metadata.get("general.architecture")
+    if found in _DRAFTERS:
+        raise Error(f"{first.label} holds only a drafter ({found}). Give the main model's file.")
+    if found != ARCHITECTURE and not (found is None and first.metadata.get("split.no")):
+        raise Error(
+            f"{first.label} has architecture {found!r:.60}, not {ARCHITECTURE!r}. "
+            "Give a GGUF of DeepSeek V4 Flash or Pro."
+        )
+    for header in headers:
+        if any("attn_kv_latent" in tensor.name for tensor in header.listed):
+            raise Error(
+                f"{header.label} comes from an early fork of llama.cpp, with its own tensor names "
+                "(attn_kv_latent) and types (id 42, F8_E4M3_B128), and is not supported. "
+                "Use a GGUF made for ds4 or for mainline llama.cpp."
+            )
+
+
+def _check_parts(headers: list[Header]) -> None:
+    for index, header in enumerate(headers):
+        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if (number, count) != (index, len(headers)):
+            raise Error(
+                f"{header.label} has split.no = {number!r:.20} and split.count = {count!r:.20}, "
+                "which its name does not match. Keep the parts in one folder under their "
+                "original names, from NAME-00001-of-0000N.gguf on."
+            )
+    total = sum(len(header.listed) for header in headers)
+    if (wanted := headers[0].metadata.get("split.tensors.count", total)) != total:
+        raise Error(
+            f"{headers[0].label} and its other parts hold {total} tensors, not {wanted!r:.20} "
+            "(split.tensors.count). Download all the parts again, from one revision."
+        )
+
+
+def _config(header: Header, tensors: list[Tensor]) -> Config:
+    prefix = f"{ARCHITECTURE}."
+    own = {k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)}
+
+    def refusal(problem: str) -> Error:
+        return Error(f"{header.label} {problem}. Use a GGUF made for ds4 or mainline llama.cpp.")
+
+    def picked(keys: dict[str, str]) -> dict[str, Any]:
+        return {ours: _shortest(own[theirs]) for ours, theirs in keys.items() if theirs in own}
+
+    if missing := [prefix + key for key in _REQUIRED.values() if key not in own]:
+        raise refusal(f"lacks {', '.join(missing)}")
+    for key, wanted in (_FIXED | {"attention.value_length": own["attention.key_length"]}).items():
+        if own.get(key, wanted) != wanted:
+            raise refusal(f"has {prefix}{key} = {own[key]!r:.40}, not {wanted!r:.40}")
+    values = picked(_REQUIRED | _OPTIONAL)
+    if own.get("rope.scaling.type", "none") != "none":
+        values["rope_scaling"] = picked(_YARN)
+    limits = set()
+    for key in {"swiglu_clamp_exp", "swiglu_clamp_shexp"} & set(own):
+        limits.update(own[key] if isinstance(own[key], list) else [own[key]])
+    if len(limits) > 1:
+        raise refusal(f"has {prefix}swiglu_clamp_exp limits that differ between layers or experts")
+    values["swiglu_limit"] = _shortest(limits.pop()) if limits else None
+    if "vocab_size" not in values:
+        # llama.cpp leaves this key out.
+        rows = [tensor.shape[0] for tensor in tensors if tensor.name == "token_embd.weight"]
+        if not rows:
+            raise refusal("lacks token_embd.weight")
+        values["vocab_size"] = rows[0]
+    try:
+        return Config.from_dict(values)
+    except Error as error:
+        raise Error(f"{header.label}: {error}") from None
+
+
+def _shortest(value: Any) -> Any:
+    """A float32 as it was typed, so that 1e-6 gives the same config as it does in JSON."""
+    return float(str(np.float32(value))) if type(value) is float and abs(value) < 1e38 else value

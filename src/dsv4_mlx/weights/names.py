@@ -1,0 +1,110 @@
+"""Every layout's tensor names, onto the paths of `Model`'s parameters."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+FUSED = "gate_up_proj"
+"""transformers keeps each expert's w1 and w3 in one matrix of this name."""
+
+_GGUF = {
+    "token_embd": "embed",
+    "output_norm": "norm",
+    "output": "head",
+    **{f"output_hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+    "attn_q_a": "attn.wq_a",
+    "attn_q_a_norm": "attn.q_norm",
+    "attn_q_b": "attn.wq_b",
+    "attn_kv": "attn.wkv",
+    "attn_kv_a_norm": "attn.kv_norm",
+    "attn_output_a": "attn.wo_a",
+    "attn_output_b": "attn.wo_b",
+    "attn_sinks": "attn.attn_sink",
+    **{
+        f"{theirs}_compressor_{part}": f"{ours}.compressor.{name}"
+        for theirs, ours in {"attn": "attn", "indexer": "attn.indexer"}.items()
+        for part, name in {"kv": "wkv", "gate": "wgate", "ape": "ape", "norm": "norm"}.items()
+    },
+    "indexer.attn_q_b": "attn.indexer.wq_b",
+    "indexer.proj": "attn.indexer.weights_proj",
+    "ffn_gate_inp": "ffn.gate",
+    "exp_probs_b.bias": "ffn.gate.bias",
+    "ffn_gate_tid2eid": "ffn.gate.tid2eid",
+    **{
+        f"ffn_{part}_{theirs}": f"ffn.{ours}.{name}"
+        for theirs, ours in {"exps": "experts", "shexp": "shared_experts"}.items()
+        for part, name in {"gate": "w1", "up": "w3", "down": "w2"}.items()
+    },
+}
+
+# Applied in order, to whole components. Conversions mix the release's, transformers' and
+# mlx-community's spellings freely, so no rule depends on which layout a file claims to have.
+_RULES = [
+    (re.compile(rf"(?<![^.])(?:{pattern})(?![^.])"), replacement)
+    for pattern, replacement in {
+        "embed_tokens": "embed",
+        "lm_head": "head",
+        "self_attn": "attn",
+        "mlp": "ffn",
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "ffn_norm",
+        r"(attn|ffn)_hc": r"hc_\1",
+        r"hc_(attn|ffn|head)(?:_|\.hc_)(fn|base|scale)": r"hc_\1.\2",
+        r"compressor\.indexer\.(kv_proj|gate_proj|position_bias|kv_norm)": r"indexer.compressor.\1",
+        r"compressor\.indexer(?:\.scorer)?": "indexer",
+        r"compressor\.gate_proj": "compressor.wgate",
+        r"compressor\.kv_norm": "compressor.norm",
+        "position_bias": "ape",
+        "q_a_proj": "wq_a",
+        "q_a_norm": "q_norm",
+        "q_b_proj": "wq_b",
+        "kv_proj": "wkv",
+        "o_a_proj": "wo_a",
+        "o_b_proj": "wo_b",
+        "sinks": "attn_sink",
+        "e_score_correction_bias": "bias",
+        "switch_mlp": "experts",
+        "gate_proj": "w1",
+        "up_proj": "w3",
+        "down_proj": "w2",
+    }.items()
+]
+_BLOCK = re.compile(r"(?:model\.)?(?:(layers|blk|mtp)\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
+_MEMBER = re.compile(r"(?<=experts)\.([0-9]{1,6})(?=\.)|(?<=wo_a)\.([0-9]{1,6})(?=\.)")
+_PLANE = re.compile(r"\.(weight|scales|biases)$|(?:\.weight)?[._]scale_inv$|\.scale$")
+
+
+class Place(NamedTuple):
+    path: str
+    """Of the module that owns a `weight`, or else of the parameter itself."""
+    plane: str
+    """`weight`; MLX's `scales` or `biases`; or `scale`, the release's one number per tile."""
+    member: int | None
+    """Which matrix of a stack, in files that store them apart."""
+
+
+def place_of(name: str) -> Place:
+    match = _BLOCK.fullmatch(name)
+    assert match is not None
+    kind, number, rest = match.groups()
+    prefix = f"{'mtp' if kind == 'mtp' else 'layers'}.{number}." if kind else ""
+    member = _MEMBER.search(rest)
+    if member is not None:
+        rest = rest[: member.start()] + rest[member.end() :]
+    path, plane = _rename(rest)
+    return Place(prefix + path, plane, member and int(member[1] or member[2]))
+
+
+@lru_cache(maxsize=1024)
+def _rename(name: str) -> tuple[str, str]:
+    plane = "weight"
+    match = _PLANE.search(name)
+    # A Hyper-Connection's `scale` is a parameter, not the scale of a matrix.
+    if match is not None and not (match[0] == ".scale" and "hc" in name):
+        name, plane = name[: match.start()], match[1] or "scale"
+    name = _GGUF.get(name, name)
+    for pattern, replacement in _RULES:
+        name = pattern.sub(replacement, name)
+    return name, plane

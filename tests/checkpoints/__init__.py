@@ -1,0 +1,1 @@
+"""Writers of random checkpoints, one module per file layout."""
