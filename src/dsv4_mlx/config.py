@@ -27,8 +27,22 @@ _FIXED = {
     "norm_topk_prob": True,
     "hidden_act": "silu",
     "attention_bias": False,
+    "mlp_bias": False,
     "tie_word_embeddings": False,
 }
+_LAYER_TYPES = {
+    "sliding_attention": 0,
+    "compressed_sparse_attention": INDEXED_RATIO,
+    "heavily_compressed_attention": 128,
+}
+_MAX_SIZE = (1 << 31) - 1
+"""MLX's limit on one dimension of an array."""
+_MULTIPLIED = (
+    ("num_attention_heads", "head_dim"),
+    ("index_n_heads", "index_head_dim"),
+    ("o_lora_rank", "o_groups"),
+    ("hidden_size", "hc_mult"),
+)
 _MAY_BE_ZERO = {"num_hash_layers", "swiglu_limit", "dspark_block_size", "hc_eps"}
 
 
@@ -103,6 +117,7 @@ class Config:
         for key, wanted in _FIXED.items():
             if values.get(key, wanted) != wanted:
                 raise _refusal(key, values[key], f"only {wanted!r} is supported")
+        values = _from_transformers(values) | {k: v for k, v in values.items() if v is not None}
         known = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
         missing = [f.name for f in fields(cls) if f.default is MISSING and f.name not in known]
         if missing:
@@ -138,6 +153,7 @@ class Config:
                 self.num_attention_heads % self.o_groups == 0,
                 "it must divide num_attention_heads",
             ),
+            "hc_mult": (self.hc_mult <= 64, "it can be at most 64"),
             "num_experts_per_tok": (
                 self.num_experts_per_tok <= self.n_routed_experts,
                 "it cannot exceed n_routed_experts",
@@ -146,6 +162,9 @@ class Config:
         for key, (holds, rule) in rules.items():
             if not holds:
                 raise _refusal(key, getattr(self, key), rule)
+        for key, other in _MULTIPLIED:
+            if getattr(self, key) * getattr(self, other) > _MAX_SIZE // 2:
+                raise _refusal(key, getattr(self, key), f"its product with {other} is too large")
 
     def plan(self, index: int) -> LayerPlan:
         """The plan of layer `index`. Draft stages are numbered on from the last layer."""
@@ -156,6 +175,28 @@ class Config:
     @property
     def plans(self) -> list[LayerPlan]:
         return [self.plan(index) for index in range(self.num_hidden_layers)]
+
+
+def _from_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The release's keys, from those that transformers saves in their place."""
+    found: dict[str, Any] = {}
+    if isinstance(kinds := values.get("layer_types"), list):
+        rates = values.get("compress_rates")
+        ratios = _LAYER_TYPES | (rates if isinstance(rates, dict) else {})
+        if not all(isinstance(kind, str) and kind in ratios for kind in kinds):
+            raise _refusal("layer_types", kinds, f"only {', '.join(_LAYER_TYPES)} are known")
+        found["compress_ratios"] = [ratios[kind] for kind in kinds]
+    if isinstance(kinds := values.get("mlp_layer_types"), list):
+        hashed = found["num_hash_layers"] = kinds.count("hash_moe")
+        if kinds != ["hash_moe"] * hashed + ["moe"] * (len(kinds) - hashed):
+            raise _refusal(
+                "mlp_layer_types", kinds, "it must list hash_moe layers, then moe layers"
+            )
+    if isinstance(rope := values.get("rope_parameters"), dict):
+        rope = rope.get("compress", rope)
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "default":
+            found["rope_scaling"] = rope
+    return found
 
 
 def _read_yarn(scaling: Any) -> Yarn:
@@ -178,12 +219,14 @@ def _check_numbers(record: Config | Yarn) -> None:
         value = getattr(record, field.name)
         if type(value) not in kinds or not 0 <= value < math.inf:
             raise _refusal(field.name, value, f"it must be a positive {field.type}")
+        if field.type == "int" and value > _MAX_SIZE:
+            raise _refusal(field.name, value, "it is too large")
         if value == 0 and field.name not in _MAY_BE_ZERO:
             raise _refusal(field.name, value, "it cannot be zero")
 
 
 def _refusal(key: str, value: object, rule: str) -> Error:
     return Error(
-        f"The config has {key} = {value!r}, but {rule}. "
+        f"The config has {key} = {value!r:.400}, but {rule}. "
         "Check that the config belongs to a DeepSeek V4 checkpoint."
     )

@@ -15,6 +15,9 @@ from ..errors import Error
 # for is imported, so that `--help` is quick.
 COMMANDS = {
     "generate": "continue a prompt",
+    "info": "describe a checkpoint and whether it fits, without reading its weights",
+    "convert": "write an MLX folder, lossless or with smaller experts",
+    "eval": "measure perplexity, and divergence from a second checkpoint",
     "bench": "time prefill and decode",
     "doctor": "check every kernel on this machine, for a bug report",
 }

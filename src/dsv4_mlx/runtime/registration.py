@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from .. import models
 from ..backend import open_backend
 from ..config import Config
+from ..errors import Error
 from ..models.mtp import MTP
 from ..weights import build
 from ..weights.checkpoint import config_from
@@ -47,8 +48,11 @@ class Model(models.Model):
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Take on the modules that `weights` need, and return those under our own names."""
+        for name, array in weights.items():
+            if array.dtype not in TYPE_NAMES:
+                raise Error(f"{name} has type {array.dtype}. Convert it to float32 or bfloat16.")
         groups = group(
-            Tensor(name, TYPE_NAMES.get(array.dtype, "U8"), array.shape, array.nbytes)
+            Tensor(name, TYPE_NAMES[array.dtype], array.shape, array.nbytes)
             for name, array in weights.items()
         )
         if has_mtp(groups):

@@ -73,8 +73,9 @@ def gguf_as_json(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, Any
     model, pre = (metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
     if model != "gpt2" or pre not in _SPLIT_NAMES or len(kinds) != len(tokens):
         raise Error(
-            f"The tokenizer in {label} (model {model!r:.40}, pre {pre!r:.40}, {len(tokens)} tokens, "
-            f"{len(kinds)} types) is not DeepSeek V4's. Use a GGUF made for ds4 or llama.cpp."
+            f"The tokenizer in {label} (model {model!r:.40}, pre {pre!r:.40}, {len(tokens)} "
+            f"tokens, {len(kinds)} types) is not DeepSeek V4's. "
+            "Use a GGUF made for ds4 or llama.cpp."
         )
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     splits = [

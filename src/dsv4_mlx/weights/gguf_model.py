@@ -124,7 +124,7 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
     values = picked(_REQUIRED | _OPTIONAL)
     if own.get("rope.scaling.type", "none") != "none":
         values["rope_scaling"] = picked(_YARN)
-    limits = set()
+    limits: set[Any] = set()
     for key in {"swiglu_clamp_exp", "swiglu_clamp_shexp"} & set(own):
         limits.update(own[key] if isinstance(own[key], list) else [own[key]])
     if len(limits) > 1:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import glob
+import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..errors import Error
 from .folder import Folder
@@ -39,15 +42,15 @@ class Repository(Folder):
         return self._sizes.get(name)
 
     def _open(self, name: str) -> IO[bytes]:
-        with self._explained():
-            file: IO[bytes] = hub.HfFileSystem().open(
-                f"{self.repo}/{name}", "rb", revision=self.revision, block_size=1 << 20
-            )
-        return file
+        if name.endswith(".json"):
+            with self._explained():
+                return open(hub.hf_hub_download(self.repo, name, revision=self.revision), "rb")
+        url = hub.hf_hub_url(self.repo, name, revision=self.revision)
+        return io.BufferedReader(_Ranges(url, self._sizes[name]), buffer_size=1 << 18)
 
     @contextmanager
     def open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
-        with self._explained(), super().open(name) as opened:
+        with super().open(name) as opened, self._explained():
             yield opened
 
     def download(self, names: list[str]) -> Path:
@@ -79,9 +82,41 @@ class Repository(Folder):
         # The client's transport errors share no base class, and change with its HTTP library.
         except Exception as error:
             raise Unreachable(
-                f"Cannot fetch {self.repo} from the hub: {error or type(error).__name__}. "
+                f"Cannot fetch {self.repo} from the hub: {str(error) or type(error).__name__}. "
                 "Check the connection and the free disk space, or give a local path."
             ) from error
+
+
+class _Ranges(io.RawIOBase):
+    """A file on the hub, of which only the parts that are read get fetched."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._at = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._size - self._at)
+        if count <= 0:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._at}-{self._at + count - 1}"}
+        with hub.get_session().stream("GET", self._url, headers=headers, timeout=60) as response:
+            hf_raise_for_status(response)
+            # Any other answer is the whole file.
+            if response.status_code != 206 and count < self._size:
+                raise OSError("the server does not send parts of files")
+            data = response.read()
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
 
 
 class Snapshot(Folder):

@@ -158,15 +158,15 @@ def _misfit(missing: list[str], extra: list[str], groups: Groups, config: Config
     lists = {"lacks": missing, "has the unexpected": found}
     faults = " and ".join(f"{verb} {_some(names)}" for verb, names in lists.items() if names)
     path = (missing or extra)[0]
-    layer = ".".join(path.split(".")[:2])
-    if path.startswith("layers.") and (not missing or f"{layer}.attn_norm" not in groups):
-        beyond = missing or int(path.split(".")[1]) >= config.num_hidden_layers
-        keys = ["num_hidden_layers"] if beyond else []
-    else:
-        keys = []
-    if not keys and re.search(r"compressor|indexer", path):
+    layer = re.match(r"layers\.(\d+)\.", path)
+    keys = []
+    if layer and (
+        int(layer[1]) >= config.num_hidden_layers or f"{layer[0]}attn_norm" not in groups
+    ):
+        keys = ["num_hidden_layers"]
+    elif layer and re.search(r"compressor|indexer", path):
         keys = ["compress_ratios"]
-    elif not keys and re.search(r"gate\.(tid2eid|bias)$", path):
+    elif layer and re.search(r"gate\.(tid2eid|bias)$", path):
         keys = ["num_hash_layers"]
     return Error(
         f"The checkpoint {faults}"

@@ -1,4 +1,4 @@
-"""Full-size models with random weights, made on the device. Their cost is real, their text noise."""
+"""Full-size models with random weights, made on the device: real in cost, noise as text."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ from ..errors import Error
 from . import shards
 from .checkpoint import config_from, read_config
 from .folder import Folder, parts_of
+from .hub import Repository, Unreachable, downloaded
 from .progress import amount
 
 Source = str | os.PathLike[str] | None
@@ -56,8 +57,6 @@ def locate(source: Source, revision: str | None = None) -> Location:
 
 def fetch(location: Location, approve: Callable[[str, int], None] | None = None) -> Location:
     """The same checkpoint on this machine. `approve` may refuse it by its name and size."""
-    from .hub import Repository
-
     folder, gguf = location
     if not isinstance(folder, Repository):
         return location
@@ -75,8 +74,6 @@ def fetch(location: Location, approve: Callable[[str, int], None] | None = None)
 
 
 def _on_hub(repo: str, pattern: str | None, revision: str | None) -> Location:
-    from .hub import Repository, Unreachable, downloaded
-
     folder: Folder | None
     try:
         folder = Repository(repo, revision)

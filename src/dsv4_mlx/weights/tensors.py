@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import mlx.core as mx
 
@@ -69,7 +69,7 @@ def from_disk(folder: Path) -> Reader:
 
     def read(tensors: Sequence[Tensor], dtype: mx.Dtype, shape: tuple[int, ...]) -> mx.array:
         file = _Gathered(folder, tensors, dtype, shape)
-        arrays = mx.load(file, format="safetensors")
+        arrays = mx.load(cast(BinaryIO, file), format="safetensors")
         assert isinstance(arrays, dict)
         mx.eval(arrays)
         if file.failure is not None:

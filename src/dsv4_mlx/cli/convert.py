@@ -1,0 +1,76 @@
+"""Write a checkpoint as an MLX folder: lossless, or with its routed experts made smaller.
+
+A conversion that was stopped goes on when the same command is run again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..backend import BACKENDS, open_backend
+from ..errors import Error
+from ..runtime.loading import tokenizer_of
+from ..runtime.scoring import windows_for
+from ..text.corpus import read_text
+from ..weights.checkpoint import open_checkpoint
+from ..weights.convert import Recipe, check_source, convert
+from ..weights.output import check_destination
+from ..weights.progress import amount
+from ..weights.sources import fetch, locate
+from .options import number
+
+_CALIBRATION_WINDOW = 2048
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", "--hf-path", help="the source: a folder or a hub id (default: the demo)")
+    add("--revision", help="a branch, tag or commit of a hub model")
+    add("--mlx-path", type=Path, required=True, help="the folder to write; new or empty")
+    add(
+        "--q-bits",
+        type=int,
+        choices=[2, 3, 4],
+        help="of the routed experts; all else is untouched (default: lossless)",
+    )
+    add("--q-group-size", type=int, choices=[32, 64, 128], help="weights per scale (default: 64)")
+    add(
+        "--calibrate",
+        type=Path,
+        metavar="TEXT",
+        help="a text file; each expert keeps best what it uses most on that text",
+    )
+    add(
+        "--max-tokens",
+        type=number(int, 1),
+        default=65536,
+        help="of TEXT to read (default: %(default)s)",
+    )
+    add("--backend", choices=BACKENDS, default="auto", help="for calibration")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.q_bits is None and (args.calibrate or args.q_group_size):
+        flag = "--calibrate" if args.calibrate else "--q-group-size"
+        raise Error(f"{flag} does nothing in a lossless conversion. Add --q-bits 2, 3 or 4.")
+    # Whatever can be refused is refused before a download.
+    path, backend = args.mlx_path.expanduser(), open_backend(args.backend)
+    check_destination(path)
+    text = read_text(args.calibrate) if args.calibrate else None
+    location = locate(args.model, args.revision)
+    check_source(location.gguf)
+    checkpoint = open_checkpoint(*fetch(location))
+    windows = []
+    if text is not None:
+        tokenizer = tokenizer_of(checkpoint)
+        windows = windows_for(checkpoint, tokenizer, text, _CALIBRATION_WINDOW, args.max_tokens)
+    recipe = Recipe(args.q_bits, args.q_group_size or Recipe.group, windows)
+    summary = convert(checkpoint, path, recipe, backend)
+    if args.q_bits and not summary.refitted:
+        print(
+            f"The routed experts already have at most {args.q_bits} bits, so no value changed.",
+            file=sys.stderr,
+        )
+    print(f"Wrote {amount(summary.nbytes)} to {path}")

@@ -1,0 +1,93 @@
+"""Describe a checkpoint and whether it fits this machine, without reading its weights."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import Error
+from ..weights.build import activation_dtype
+from ..weights.checkpoint import open_checkpoint
+from ..weights.progress import amount
+from ..weights.sources import locate
+from ..weights.summary import summarise
+from .options import number
+
+_CONTEXT = 32768
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "source",
+        nargs="?",
+        metavar="MODEL",
+        help="a folder, a .gguf file or a hub id (default: the demo)",
+    )
+    source.add_argument("--model", help="the same as MODEL")
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
+    parser.add_argument(
+        "--context", type=number(int, 1), help=f"tokens to size the cache for (default: {_CONTEXT})"
+    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="of activations")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> None:
+    source = args.model if args.source is None else args.source
+    checkpoint = open_checkpoint(*locate(source, args.revision))
+    limit = checkpoint.config.max_position_embeddings
+    if args.context is not None and args.context > limit:
+        raise Error(f"This model reads at most {limit:,} tokens. Pass a smaller --context.")
+    facts = summarise(
+        checkpoint, args.context or min(_CONTEXT, limit), activation_dtype(args.dtype)
+    )
+    if args.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        print("\n".join(f"{title:<10}{text}" for title, text in _lines(facts)))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    count, layers = facts["parameters"], facts["layers"]
+    size = f"{count / 1e9:,.1f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
+    yield "Model", facts["model"]
+    yield "Variant", f"{facts['variant']}; {size} parameters"
+    yield "Layout", facts["layout"]
+    yield "Drafter", {"MTP": "MTP", "DSpark": "DSpark (not loaded)", None: "none"}[facts["drafter"]]
+    yield "Layers", f"{len(layers)}, each with a window of {facts['window']} tokens"
+    kinds = {
+        0: "window only",
+        4: f"ratio 4, best {facts['index_topk']} rows",
+        128: "ratio 128, all rows",
+    }
+    for ratio, kind in kinds.items():
+        if numbers := [n for n, layer in enumerate(layers) if layer["ratio"] == ratio]:
+            yield "", f"  {kind:<24}{_spell(numbers)}"
+    hashed = sum(layer["router"] == "hash" for layer in layers)
+    routing = f"by token id in the first {hashed} layers, then by score" if hashed else "by score"
+    yield "Experts", f"{facts['experts_per_token']} of {facts['experts']}, {routing}"
+    yield "Weights", amount(facts["weight_bytes"])
+    for part, types in sorted(facts["types"].items(), key=lambda item: -sum(item[1].values())):
+        yield "", f"  {part:<24}{amount(sum(types.values())):>9}  {', '.join(types)}"
+    rate = f"{facts['cache_bytes_per_token']:,.0f} bytes a token"
+    yield "Cache", f"{amount(facts['cache_bytes'])} for {facts['context']:,} tokens ({rate})"
+    yield "Machine", f"{amount(facts['available_bytes'])} ({facts['available_is']})"
+    spare = facts["available_bytes"] - facts["total_bytes"]
+    if facts["fits"]:
+        yield "Fits", f"yes, leaving {amount(spare)} to work in"
+    elif facts["longest_context"]:
+        yield "Fits", f"no; at most {facts['longest_context']:,} tokens of context would"
+    else:
+        yield "Fits", f"no, by {amount(-spare)}"
+
+
+def _spell(numbers: list[int]) -> str:
+    """`2, 4, ..., 42` where the numbers are evenly spaced."""
+    for start in range(len(numbers) - 4):
+        tail = numbers[start:]
+        if tail == list(range(tail[0], tail[-1] + 1, tail[1] - tail[0])):
+            return ", ".join(map(str, [*numbers[: start + 2], "...", tail[-1]]))
+    return ", ".join(map(str, numbers))

@@ -1,0 +1,40 @@
+"""A text file as windows of token ids, for calibration and evaluation."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error
+
+_CHARACTERS_PER_TOKEN = 64
+"""Far more than any text averages. It spares tokenizing all of a huge file to use its start."""
+
+
+def read_text(path: Path) -> str:
+    """The same text whichever line ends and byte order mark the file was saved with."""
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Give a plain text file.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise Error(f"{path} holds zero bytes, so it is not plain text. Save it as UTF-8.")
+    if not text.strip():
+        raise Error(f"{path} is empty. Give a file with some text in it.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def windows(tokenizer: Any, text: str, context: int, limit: int | None) -> list[list[int]]:
+    """The first `limit` tokens, in runs of at most `context` that each start with BOS."""
+    if tokenizer.bos_token_id is None:
+        raise Error("The tokenizer has no BOS token. Use the one that came with the model.")
+    text = text if limit is None else text[: limit * _CHARACTERS_PER_TOKEN]
+    ids = tokenizer.encode(text, add_special_tokens=False)[:limit]
+    starts = range(0, len(ids), context - 1)
+    return [[tokenizer.bos_token_id, *ids[start : start + context - 1]] for start in starts]
