@@ -65,12 +65,17 @@ def project(
 
 def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> mx.array:
     if not on_kernel(backend, matrix, x.dtype, result):
-        product = native_product if _native(matrix, x.dtype, result) else exact_product
-        return product(x, matrix).astype(result)
+        native = _native(matrix, x.dtype, result) and _worth_native(math.prod(x.shape[:-1]))
+        return (native_product if native else exact_product)(x, matrix).astype(result)
     if _dequantize_first(x, result):
         return x @ dequantize(backend, matrix, x.dtype, x.shape[-1]).T
     op = MatMul(matrix.format, result, x.dtype, x.shape[-1], stacked=False)
     return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
+
+
+def _worth_native(tokens_per_matrix: int) -> bool:
+    # On the CPU, MLX decodes a quantised matrix anew for each token, and only float32 uses BLAS.
+    return tokens_per_matrix <= 2 or mx.default_device().type == mx.gpu
 
 
 def _dequantize_first(x: mx.array, result: mx.Dtype) -> bool:
@@ -92,7 +97,7 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
         op = MatVec((stack.format,), (x.dtype,), x.dtype, columns, tokens, groups)
         return backend.run(op, x, [stack], None)[0]
     by_group = x.swapaxes(0, 1)
-    if not kernel and stack.format.native(x.dtype):
+    if not kernel and stack.format.native(x.dtype) and _worth_native(tokens):
         out = native_product(by_group, stack)
     elif kernel and _dequantize_first(x[:, 0], x.dtype):
         out = by_group @ dequantize(backend, stack, x.dtype, columns).swapaxes(1, 2)
@@ -110,6 +115,7 @@ def project_experts(
     if ordered and on_kernel(backend, stack, x.dtype, x.dtype):
         op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], stacked=True)
         return backend.run(op, x, stack, ids)
-    if stack.format.native(x.dtype):
+    # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
+    if stack.format.native(x.dtype) and _worth_native(ids.size // (8 * stack.planes[0].shape[0])):
         return native_gather(x, stack, ids, ordered=ordered)
     return exact_product(x, stack, ids).astype(x.dtype)
