@@ -107,7 +107,7 @@ def test_the_graph_under_the_cache_does_not_grow(model):
     cache, sizes = model.make_cache(), []
     for _ in generate_step(mx.array([5, 6]), model, max_tokens=300, prompt_cache=cache):
         graph = io.StringIO()
-        mx.export_to_dot(graph, [entry.state for entry in cache])
+        mx.export_to_dot(graph, [entry.arrays for entry in cache])
         sizes.append(graph.getvalue().count("->"))
     assert max(sizes) <= sizes[0]
 

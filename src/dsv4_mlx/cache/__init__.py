@@ -3,5 +3,17 @@
 from .layer import LayerCache
 from .layout import Layout
 from .step import Step
+from .whole import fork, from_arrays, recomputed_by_trim, rewind, to_arrays, tokens_of, trim
 
-__all__ = ["LayerCache", "Layout", "Step"]
+__all__ = [
+    "LayerCache",
+    "Layout",
+    "Step",
+    "fork",
+    "from_arrays",
+    "recomputed_by_trim",
+    "rewind",
+    "to_arrays",
+    "tokens_of",
+    "trim",
+]

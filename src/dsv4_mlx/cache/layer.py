@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import mlx.core as mx
@@ -13,58 +13,22 @@ from ..ops.index_queries import IndexQueries
 from ..ops.index_scores import KEY_BLOCK, IndexScores
 from ..ops.top_k import SEGMENT, TopK
 from ..ops.window import WindowRows
-from .layout import GROWTH, Layout
-from .step import Step
+from . import rings
+from .entry import Entry
+from .layout import Layout
+from .step import Mark, Step
 
 _SCORES_PER_DISPATCH = 1 << 26
 """Bounds the indexer's scratch memory, and the time of one dispatch, at any context."""
 
 
-class LayerCache:
-    """The window, the compressed rows, the index keys and the open groups of one layer.
-
-    `arrays` holds, each with a leading batch axis:
-
-    - `window`: a ring of the latest rows;
-    - `rows` and `keys`: one per complete group, in buffers with room to spare;
-    - `open_rows` and `open_keys`: rings of the compressors' latest inputs.
-    """
+class LayerCache(Entry):
+    """The window, the compressed rows, the index keys and the open groups of one layer."""
 
     def __init__(self, layout: Layout, arrays: dict[str, mx.array] | None = None) -> None:
-        self.layout = layout
-        self.arrays = arrays or {}
-        self.offsets: list[int] = []
-        """Tokens read, for each batch row. Empty until the first call sets the batch size."""
-
-    @property
-    def offset(self) -> int:
-        return max(self.offsets, default=0)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays.values())
-
-    @property
-    def state(self) -> dict[str, mx.array]:
-        return self.arrays
-
-    def is_trimmable(self) -> bool:
-        return False
-
-    def reserve(self, batch: int, tokens: int, growth: int = GROWTH) -> None:
-        """Make room for `tokens` more in each batch row."""
-        if not self.arrays:
-            self.arrays, self.offsets = self.layout.empty(batch), [0] * batch
-        for name, op in self.layout.compressors.items():
-            # One spare row, for batch rows that complete fewer groups than their neighbours.
-            needed = self.offset + tokens + op.ratio * (batch > 1)
-            short = -(-needed // growth) * growth // op.ratio - self.arrays[name].shape[1]
-            if short > 0:
-                spare = op.rows.zeros(batch, short)
-                self.arrays[name] = mx.concatenate([self.arrays[name], spare], axis=1)
-
-    def advance(self, lengths: Sequence[int]) -> None:
-        self.offsets = [at + length for at, length in zip(self.offsets, lengths, strict=True)]
+        super().__init__(layout, arrays)
+        self.marked: dict[tuple[Mark, str], mx.array] = {}
+        """During a pass, the live part of each ring at the step's marks."""
 
     def slide(self, step: Step, rope: Rope, kv: mx.array, norm: mx.array) -> Seen:
         """Put this chunk's rows in the window, and return the window as its queries see it."""
@@ -73,6 +37,7 @@ class LayerCache:
         fresh, self.arrays["window"] = step.backend.run(
             op, kv, norm, step.turns(rope), ring, step.cursor
         )
+        self._mark(step, "window", ring, lambda *at: fresh[at])
         return Seen(ring, fresh)
 
     def compress(
@@ -89,9 +54,15 @@ class LayerCache:
         op, ring = self.layout.compressors[name], f"open_{name}"
         turns = step.group_turns(rope, op.ratio)
         op = replace(op, closes=turns.size > 0)
+        kept = self._mark(
+            step, ring, self.arrays[ring], lambda *at: mx.stack([values[at], gates[at]], axis=2)
+        )
         rows, self.arrays[ring] = step.backend.run(
             op, values, gates, ape, norm, turns, self.arrays[ring], step.cursor
         )
+        if kept:
+            # Copied out now, or every layer's inputs would stay in memory until the chunk ends.
+            rows = mx.depends(rows, kept)
         if op.closes:
             # A new handle, so that the write cannot reach a copy of this cache. MLX still writes
             # in place when nothing else holds the buffer.
@@ -133,3 +104,19 @@ class LayerCache:
         split = batch * tokens < SPLIT_BELOW
         op = Attend(layout.rows, heads, layout.window, layout.ratio, picked, layout.eps, split)
         return step.backend.run(op, q, step.turns(rope), sinks, seen, step.cursor)
+
+    def _mark(
+        self, step: Step, name: str, ring: mx.array, fresh: Callable[[slice, slice], mx.array]
+    ) -> list[mx.array]:
+        """Keep what the ring `name` held at each mark. `fresh` slices the chunk's entries."""
+        count = self.layout.rings[name].needed(0)
+        if not count:
+            return []
+        for mark in step.marks:
+            row = slice(mark.row, mark.row + 1)
+            part = fresh(row, slice(max(mark.tokens - count, 0), mark.tokens))
+            if mark.tokens < count:
+                older = rings.cut(ring[row], [mark.position - mark.tokens], count - mark.tokens)
+                part = mx.concatenate([older, part], axis=1)
+            self.marked[mark, name] = part
+        return [self.marked[mark, name] for mark in step.marks]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -13,6 +16,25 @@ from ..ops.rows import Fp4Keys, Fp8Rows, PlainRows, RowFormat, StraightThrough
 
 GROWTH = 4096
 """Buffers grow by this many tokens at a time, all of them together."""
+
+
+class Ring(NamedTuple):
+    slots: int
+    shape: tuple[int, ...]
+    """Of one entry."""
+    dtype: mx.Dtype
+    group: int
+    behind: int
+    """How many entries before its own group a token reads."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of one entry."""
+        return math.prod(self.shape) * self.dtype.size
+
+    def needed(self, position: int) -> int:
+        """How many earlier entries the token at `position` reads."""
+        return self.behind + position % self.group
 
 
 @dataclass(frozen=True)
@@ -49,7 +71,7 @@ class Layout:
     def slots(self) -> int:
         return self.window + RING_SLACK
 
-    @property
+    @cached_property
     def compressors(self) -> dict[str, Compress]:
         """The op that fills each growing buffer, by the buffer's name."""
         formats = {"rows": self.rows if self.ratio else None, "keys": self.keys}
@@ -60,14 +82,23 @@ class Layout:
             if rows is not None
         }
 
+    @cached_property
+    def rings(self) -> dict[str, Ring]:
+        length, dtype = self.rows.stored
+        rings = {"window": Ring(self.slots, (length,), dtype, 1, self.window - 1)}
+        for name, op in self.compressors.items():
+            slots, shape = op.ring_shape[0], op.ring_shape[1:]
+            rings[f"open_{name}"] = Ring(slots, shape, mx.float32, op.ratio, op.span - op.ratio)
+        return rings
+
     @property
     def bytes_per_token(self) -> float:
         return sum(op.rows.nbytes / op.ratio for op in self.compressors.values())
 
     def empty(self, batch: int) -> dict[str, mx.array]:
         """The arrays of a cache that has read nothing."""
-        arrays = {"window": self.rows.zeros(batch, self.slots)}
-        for name, op in self.compressors.items():
-            arrays[name] = op.rows.zeros(batch, 0)
-            arrays[f"open_{name}"] = mx.zeros((batch, *op.ring_shape))
-        return arrays
+        buffers = {name: op.rows.zeros(batch, 0) for name, op in self.compressors.items()}
+        return buffers | {
+            name: mx.zeros((batch, ring.slots, *ring.shape), ring.dtype)
+            for name, ring in self.rings.items()
+        }

@@ -23,6 +23,15 @@ class Extent(NamedTuple):
     """No token sees more compressed rows than this."""
 
 
+class Mark(NamedTuple):
+    """A place in the chunk at which a snapshot is due."""
+
+    row: int
+    position: int
+    tokens: int
+    """How many of the chunk's tokens come before it."""
+
+
 @dataclass
 class Step:
     backend: Backend
@@ -31,6 +40,8 @@ class Step:
     cursor: mx.array
     extents: Mapping[int, Extent]
     _shared: dict[object, mx.array] = field(default_factory=dict)
+    marks: Sequence[Mark] = ()
+    """Those that the rings will have forgotten by the end of the chunk."""
 
     @classmethod
     def at(

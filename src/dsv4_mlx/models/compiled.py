@@ -18,6 +18,7 @@ _KEPT = 8
 """How many shapes of step stay compiled."""
 
 Arrays = list[dict[str, mx.array]]
+Graph = Callable[..., tuple[mx.array, mx.array, Arrays]]
 
 
 class CompiledSteps:
@@ -27,7 +28,7 @@ class CompiledSteps:
     """
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, Callable[..., tuple[mx.array, Arrays]]] = {}
+        self._graphs: dict[Any, Graph] = {}
 
     def run(
         self,
@@ -36,7 +37,8 @@ class CompiledSteps:
         offsets: Sequence[int],
         lengths: Sequence[int],
         cache: list[LayerCache],
-    ) -> mx.array:
+    ) -> tuple[mx.array, mx.array]:
+        """What `model.forward` gives."""
         capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.ratio}
         extents = extents_of(offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
@@ -50,22 +52,23 @@ class CompiledSteps:
                 for small in range(len(capacity) + 1):
                     graph(*arguments, tuple(int(r in sorted(capacity)[:small]) for r in capacity))
         self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: graph}
-        logits, arrays = graph(*arguments, closing)
+        logits, features, arrays = graph(*arguments, closing)
         for entry, updated in zip(cache, arrays, strict=True):
             entry.arrays = updated
-        return logits
+        return logits, features
 
 
-def _compile(model: Model, capacity: dict[int, int]) -> Callable[..., tuple[mx.array, Arrays]]:
+def _compile(model: Model, capacity: dict[int, int]) -> Graph:
     def step(
         tokens: mx.array, cursor: list[mx.array], arrays: Arrays, closing: tuple[int, ...]
-    ) -> tuple[mx.array, Arrays]:
+    ) -> tuple[mx.array, mx.array, Arrays]:
         extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
         cache = model.make_cache()
         for entry, held in zip(cache, arrays, strict=True):
             entry.arrays = dict(held)
-        logits, _ = model.forward(Step(model.backend, tokens, join_cursor(cursor), extents), cache)
-        return logits, [entry.arrays for entry in cache]
+        at = Step(model.backend, tokens, join_cursor(cursor), extents)
+        logits, features = model.forward(at, cache)
+        return logits, features, [entry.arrays for entry in cache]
 
     # The weights are inputs, not constants, so that the graph follows any change to them.
     return mx.compile(step, inputs=model)

@@ -51,6 +51,12 @@ class Model(nn.Module):
 
         With a cache, the tokens follow those that it has read, and it reads these too.
         """
+        return self.read(tokens, cache)[0]
+
+    def read(
+        self, tokens: mx.array, cache: list[LayerCache] | None = None
+    ) -> tuple[mx.array, mx.array]:
+        """As a call, but also gives what a drafter goes on from, `[batch, tokens, ...]`."""
         return self._driver.feed(self, tokens, cache)
 
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm.models
+import mlx_lm.models.cache
 from mlx.utils import tree_flatten
 
 from .. import models
 from ..backend import open_backend
+from ..cache import LayerCache
 from ..config import Config
 from ..errors import Error
 from ..models.mtp import MTP
@@ -28,6 +29,8 @@ def register() -> None:
     """Make `mlx_lm.load`, and the tools built on it, construct this package's model."""
     module = sys.modules[f"mlx_lm.models.{MODEL_TYPE}"] = sys.modules[__name__]
     setattr(mlx_lm.models, MODEL_TYPE, module)
+    # `load_prompt_cache` looks a saved entry's class up there, by name.
+    mlx_lm.models.cache.LayerCache = LayerCache
 
 
 class ModelArgs:

@@ -1,0 +1,49 @@
+"""A snapshot: the live part of every layer's rings at a position where no group is open.
+
+It is one array of bytes, in the order of the layers and of `Layout.rings`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from . import rings
+from .layer import LayerCache
+from .layout import Layout
+from .step import Mark
+
+
+def nbytes(layouts: Sequence[Layout]) -> int:
+    return sum(ring.needed(0) * ring.nbytes for each in layouts for ring in each.rings.values())
+
+
+def take(cache: Sequence[LayerCache], mark: Mark) -> mx.array:
+    """The snapshot at `mark`, from the entries that a chunk has just passed through."""
+    parts = []
+    for entry in cache:
+        for name, ring in entry.layout.rings.items():
+            if count := ring.needed(0):
+                part = entry.marked.get((mark, name))
+                if part is None:
+                    held = entry.arrays[name][mark.row : mark.row + 1]
+                    part = rings.cut(held, [mark.position], count)
+                parts.append(part.flatten().view(mx.uint8))
+    return mx.concatenate([mx.zeros(0, mx.uint8), *parts])
+
+
+def restore(cache: Sequence[LayerCache]) -> None:
+    """Take one sequence back to its latest snapshot, or to its start."""
+    (history,) = cache[0].histories
+    position, start = history.start_for(history.length), 0
+    for entry in cache:
+        entry.offsets = [position]
+        for name, ring in entry.layout.rings.items():
+            count = ring.needed(0) if position else 0
+            part = mx.zeros((1, 0, *ring.shape), ring.dtype)
+            if count:
+                held = history.snapshots[position][start : (start := start + count * ring.nbytes)]
+                part = held.view(ring.dtype).reshape(1, count, *ring.shape)
+            entry.arrays[name] = rings.paste(part, [position], ring.slots)
+    cache[0].histories = (history.cut_to(position)._replace(floor=position),)
