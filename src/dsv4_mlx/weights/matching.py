@@ -107,7 +107,8 @@ def members_of(planes: dict[str, dict[int | None, Tensor]], count: int) -> Membe
         if set(members) != set(wanted):
             odd = min(set(members) ^ set(wanted), key=lambda n: -1 if n is None else n)
             key = "o_groups" if "wo_a" in first.name else "n_routed_experts"
-            name = members[odd].name if odd in members else f"number {odd} beside {sample.name}"
+            number = "" if odd is None else f".{odd}"
+            name = re.sub(r"(experts|wo_a)(\.\d+)?", rf"\g<1>{number}", sample.name)
             raise Error(
                 f"The config has {key} = {count}, but the checkpoint "
                 f"{'also has' if odd in members else 'lacks'} {name}. "
@@ -157,7 +158,8 @@ def _misfit(missing: list[str], extra: list[str], groups: Groups, config: Config
     found = [next(iter(next(iter(groups[p].values())).values())).name for p in extra]
     lists = {"lacks": missing, "has the unexpected": found}
     faults = " and ".join(f"{verb} {_some(names)}" for verb, names in lists.items() if names)
-    path = (missing or extra)[0]
+    # A wrong number of layers also shifts the drafter's plan, so the trunk shows the cause.
+    path = min(missing + extra, key=lambda path: path.startswith("mtp."))
     layer = re.match(r"layers\.(\d+)\.", path)
     keys = []
     if layer and (

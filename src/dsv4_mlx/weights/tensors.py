@@ -30,7 +30,7 @@ DTYPES = {
 TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _PIECE = 16 << 20
-_THREADS = 8
+_THREADS = 16
 
 
 class Tensor(NamedTuple):

@@ -1,0 +1,144 @@
+"""Hub ids, through the real client. Its transport is a function here, so no socket is opened."""
+
+import hashlib
+import json
+import re
+import sys
+
+import huggingface_hub as hub
+import pytest
+from checkpoints import gguf_files, tiny
+from huggingface_hub.utils import _http
+
+import dsv4_mlx
+from dsv4_mlx import Error
+from dsv4_mlx.cli import main
+
+COMMIT = "c" * 40
+# Whichever HTTP library this version of the client is built on.
+httpx = sys.modules[type(_http.default_client_factory()).__module__.split(".")[0]]
+
+
+class FakeHub:
+    def __init__(self, root):
+        self.root, self.online, self.downloads, self.sent = root, True, set(), 0
+
+    def __call__(self, request):
+        if not self.online:
+            raise httpx.NetworkError("no route")
+        path = request.url.path
+        match = re.match(r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+))?/?", path)
+        if match is None or not (folder := self.root / match[1]).is_dir():
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        if match[3] not in (None, "main", "v1", COMMIT):
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if match[2] == "resolve":
+            return self._file(request, folder, path[match.end() :])
+        files = [p for p in folder.rglob("*") if p.is_file()]
+        sizes = {str(p.relative_to(folder)): p.stat().st_size for p in files}
+        if match[2] == "tree":
+            tree = [{"type": "file", "path": n, "size": s, "oid": "0"} for n, s in sizes.items()]
+            return httpx.Response(200, json=tree)
+        siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+        return httpx.Response(200, json={"id": match[1], "sha": COMMIT, "siblings": siblings})
+
+    def _file(self, request, folder, name):
+        data = (folder / name).read_bytes()
+        headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        if request.method == "HEAD":
+            return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
+            data = data[int(span[1]) : int(span[2]) + 1]
+        else:
+            self.downloads.add(name)
+        self.sent += len(data)
+        return httpx.Response(206 if span else 200, headers=headers, content=data)
+
+
+@pytest.fixture(scope="module")
+def repositories(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    release = tiny.make(root / "org" / "release")
+    (release / "custom.py").write_text("raise SystemExit")
+    (release / "model-unlisted.safetensors").write_text("not in the index")
+    (quants := root / "org" / "quants" / "Q2 [new]").mkdir(parents=True)
+    gguf_files.write_split(quants / "flash-Q2", *gguf_files.small(), seed=1)
+    gguf_files.write(quants.parent / "flash-Q4.gguf", *gguf_files.small(), seed=2)
+    gguf_files.write(quants.parent / "flash-Q4.gguf.old.gguf", *gguf_files.small())
+    return root
+
+
+@pytest.fixture
+def fake(repositories, tmp_path, monkeypatch):
+    fake = FakeHub(repositories)
+    settings = {
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(hub.constants, name, value)
+    transport = httpx.MockTransport(fake)
+    hub.set_client_factory(lambda: httpx.Client(transport=transport, follow_redirects=True))
+    yield fake
+    hub.set_client_factory(_http.default_client_factory)
+
+
+def test_a_release_brings_only_what_it_needs_and_then_works_offline(fake):
+    local = dsv4_mlx.load_model(fake.root / "org" / "release")
+    model, _ = dsv4_mlx.load("org/release", revision="v1")
+    assert tiny.same_parameters(model, local)
+    assert "tokenizer.json" in fake.downloads
+    assert not {"custom.py", "model-unlisted.safetensors"} & fake.downloads
+    fake.online = False
+    assert tiny.same_parameters(dsv4_mlx.load("org/release", revision="v1")[0], local)
+    with pytest.raises(Error, match=r"Cannot fetch org/quants.*no route"):
+        dsv4_mlx.load("org/quants")
+
+
+@pytest.mark.parametrize("pattern", ["q2", "*Q2*.gguf", "Q2 [new]/flash-Q2-00002-of-00003.gguf"])
+def test_a_pattern_brings_the_parts_of_one_file(fake, pattern):
+    local = dsv4_mlx.load_model(fake.root / "org" / "quants" / "Q2 [new]")
+    assert tiny.same_parameters(dsv4_mlx.load_model(f"org/quants:{pattern}"), local)
+    assert fake.downloads == {f"Q2 [new]/flash-Q2-0000{n}-of-00003.gguf" for n in (1, 2, 3)}
+    fake.online = False
+    assert tiny.same_parameters(dsv4_mlx.load_model(f"org/quants:{pattern}"), local)
+
+
+def test_an_exact_name_beats_a_longer_one(fake):
+    dsv4_mlx.load_model("org/quants:flash-Q4.gguf")
+    assert fake.downloads == {"flash-Q4.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("org/quants", None, r"3 GGUF models. Choose one:\n  org/quants:Q2.*\n.*flash-Q4.gguf  \("),
+        ("org/quants:q4", None, "2 GGUF models matching 'q4'"),
+        ("org/quants:q8", None, r"no GGUF models matching 'q8'. Choose one:\n.*Q2"),
+        ("org/release:q2", None, r"no \.gguf files"),
+        ("org/absent", None, "org/absent is neither a path here nor a repository"),
+        ("org/release", "v9", "no revision 'v9'"),
+    ],
+)
+def test_refusals_download_nothing(fake, source, revision, message):
+    with pytest.raises(Error, match=message):
+        dsv4_mlx.load_model(source, revision=revision)
+    assert not fake.downloads
+
+
+def test_a_model_too_large_is_refused_before_its_download(fake, monkeypatch):
+    monkeypatch.setenv("DSV4_MEMORY_GB", "0.001")
+    with pytest.raises(Error, match="org/release needs"):
+        dsv4_mlx.load("org/release")
+    assert fake.downloads == {"config.json", tiny.INDEX}
+
+
+@pytest.mark.parametrize("source", ["org/release", "org/quants:flash-Q4.gguf"])
+def test_info_reads_only_headers(fake, source, capsys):
+    assert main(["info", source, "--json"]) == 0
+    remote = json.loads(capsys.readouterr().out)
+    assert main(["info", str(fake.root / source.replace(":", "/")), "--json"]) == 0
+    assert remote | {"model": ""} == json.loads(capsys.readouterr().out) | {"model": ""}
+    assert fake.sent < remote["file_bytes"] / 2
