@@ -26,9 +26,11 @@ class LazyModel(Model):
 
     pending: Callable[[], None] | None = None
 
-    def __call__(self, tokens: mx.array, cache: list[LayerCache] | None = None) -> mx.array:
+    def read(
+        self, tokens: mx.array, cache: list[LayerCache] | None = None
+    ) -> tuple[mx.array, mx.array]:
         self._finish()
-        return super().__call__(tokens, cache)
+        return super().read(tokens, cache)
 
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
         self._finish()
