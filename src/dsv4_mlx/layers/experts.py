@@ -17,6 +17,7 @@ from ..ops.few_experts import FewExperts, swiglu
 from ..ops.matrix import Dense, Matrix
 from ..ops.matvec import MAX_TOKENS
 from ..ops.route import Route
+from .adapters import base_of
 from .linear import matrix_of, project, project_experts
 
 _SORT_FROM = 64
@@ -57,8 +58,12 @@ class Expert(nn.Module):
 
     def on_kernels(self, backend: Backend, dtype: mx.Dtype) -> list[Matrix]:
         """Those of w1, w3 and w2 that our kernels multiply by."""
-        matrices = (matrix_of(module) for module in (self.w1, self.w3, self.w2))
+        matrices = (matrix_of(base_of(module)) for module in (self.w1, self.w3, self.w2))
         return [m for m in matrices if m is not None and ops.on_kernel(backend, m, dtype, dtype)]
+
+    @property
+    def adapted(self) -> bool:
+        return any(base_of(module) is not module for module in (self.w1, self.w3, self.w2))
 
 
 class MoE(nn.Module):
@@ -83,9 +88,8 @@ class MoE(nn.Module):
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
         routed = self.experts.on_kernels(backend, x.dtype)
         shared = self.shared_experts.on_kernels(backend, x.dtype)
-        if x.shape[0] <= MAX_TOKENS and all(
-            len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)
-        ):
+        few = x.shape[0] <= MAX_TOKENS and not (self.experts.adapted or self.shared_experts.adapted)
+        if few and all(len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)):
             up, down = ((routed[n].format, shared[n].format) for n in (0, 2))
             sizes = (x.shape[1], shared[0].rows, self.used)
             op = FewExperts(up, down, x.dtype, *sizes, self.limit, few=chosen.size < 8)

@@ -1,7 +1,7 @@
 """Linear modules, and the bridge from modules to the ops that multiply by them.
 
 MLX's own formats live in MLX's and mlx-lm's own classes, so that their tools recognise them. A
-module of any other class, such as a LoRA adapter, is simply called.
+LoRA adapter adds its part to its base's product. A module of any other class is simply called.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from ..ops.blocks import Blocks
 from ..ops.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat
 from ..ops.products import exact_product
 from ..ops.rope import rms
+from . import adapters
+from .adapters import base_of
 
 _PLANES = ("weight", "scales", "biases")
 _QUANTIZED = {
@@ -45,9 +47,15 @@ class BlockLinear(nn.Module):
 
     format: Blocks
 
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.format, tuple(self[plane] for plane in _PLANES if plane in self))
+
+    def to_lora(self, r: int = 8, scale: float = 20.0, dropout: float = 0.0) -> nn.Module:
+        return adapters.adapt(self, self.matrix, r, scale, dropout)
+
     def __call__(self, x: mx.array, ids: mx.array | None = None, **_: Any) -> mx.array:
-        matrix = matrix_of(self)
-        assert matrix is not None
+        matrix = self.matrix
         if ids is None:
             return exact_product(x, matrix).astype(x.dtype)
         rows = mx.broadcast_to(x, (*ids.shape, 1, x.shape[-1])).flatten(0, -2)
@@ -109,7 +117,8 @@ def project(
     """
     results = [x.dtype] * len(modules) + [mx.float32] * len(precise)
     modules = [*modules, *precise]
-    plain = {n: matrix for n, m in enumerate(modules) if (matrix := matrix_of(m)) is not None}
+    matrices = (matrix_of(base_of(module)) for module in modules)
+    plain = {n: matrix for n, matrix in enumerate(matrices) if matrix is not None}
     outputs = ops.project(
         backend,
         x,
@@ -118,16 +127,18 @@ def project(
         None if norm is None else (norm.weight, norm.eps),
     )
     done = dict(zip(plain, outputs, strict=True))
+    if norm is not None and any(matrix_of(module) is None for module in modules):
+        x = norm(x)
     return [
-        done[n] if n in done else module(x if norm is None else norm(x)).astype(results[n])
+        adapters.adapted(module, x, done[n]) if n in done else module(x).astype(results[n])
         for n, module in enumerate(modules)
     ]
 
 
 def project_groups(backend: Backend, x: mx.array, stack: nn.Module) -> mx.array:
     """`x: [tokens, groups, columns]`, each group by its matrix -> `[tokens, groups * rows]`."""
-    if (matrix := matrix_of(stack)) is not None:
-        return ops.project_groups(backend, x, matrix)
+    if (matrix := matrix_of(base_of(stack))) is not None:
+        return adapters.adapted_groups(stack, x, ops.project_groups(backend, x, matrix))
     by_group = stack(x.swapaxes(0, 1), mx.arange(x.shape[1]))
     return by_group.swapaxes(0, 1).flatten(1).astype(x.dtype)
 
@@ -136,12 +147,14 @@ def project_experts(
     backend: Backend, x: mx.array, stack: nn.Module, ids: mx.array, *, ordered: bool
 ) -> mx.array:
     """Row i of `x` by expert `ids[i]`."""
-    if (matrix := matrix_of(stack)) is not None:
-        return ops.project_experts(backend, x, matrix, ids, ordered=ordered)
+    if (matrix := matrix_of(base_of(stack))) is not None:
+        y = ops.project_experts(backend, x, matrix, ids, ordered=ordered)
+        return adapters.adapted_experts(stack, x, ids, y)
     return stack(x[:, None], ids, sorted_indices=ordered)[:, 0].astype(x.dtype)
 
 
 def look_up(table: nn.Module, tokens: mx.array, dtype: mx.Dtype) -> mx.array:
     """The rows of an embedding table."""
-    matrix = matrix_of(table)
-    return (table(tokens) if matrix is None else matrix.select(tokens).dequantize()).astype(dtype)
+    if (matrix := matrix_of(base_of(table))) is None:
+        return table(tokens).astype(dtype)
+    return adapters.adapted_rows(table, tokens, matrix.select(tokens).dequantize()).astype(dtype)
