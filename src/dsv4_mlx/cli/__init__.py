@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": "measure perplexity, and divergence from a second checkpoint",
     "bench": "time prefill and decode",
     "doctor": "check every kernel on this machine, for a bug report",
+    "mlx-lm": "run a command of mlx-lm, such as server or lora, on these models",
 }
 
 
