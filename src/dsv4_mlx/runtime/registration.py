@@ -18,9 +18,9 @@ from ..errors import Error
 from ..models.mtp import MTP
 from ..weights import build
 from ..weights.checkpoint import config_from
-from ..weights.matching import group, has_mtp, match
-from ..weights.slots import slots_of
+from ..weights.matching import group, has_mtp
 from ..weights.tensors import TYPE_NAMES, Tensor, from_arrays
+from . import distributed
 
 MODEL_TYPE = "deepseek_v4"
 
@@ -62,9 +62,16 @@ class Model(models.Model):
             config = self.config = build.with_draft_ratio(self.config)
             self.mtp = [MTP(config, config.plan(config.num_hidden_layers))]
         read = from_arrays(weights)
-        for entry in match(groups, slots_of(self), self.config):
+        for entry in distributed.match_present(self, groups):
             entry.slot.fill(entry.read(read, build.require_now))
         return dict(tree_flatten(self.parameters()))
+
+    def shard(self, group: mx.distributed.Group | None = None) -> None:
+        distributed.shard(self, group or mx.distributed.init())
+
+    @property
+    def model(self) -> distributed.Trunk:
+        return distributed.Trunk(self)
 
     @property
     def cast_predicate(self) -> Callable[[str], bool]:
