@@ -21,7 +21,7 @@ def limit(op):
     """Far tighter in float32 than the check on first use, which must allow for TF32."""
     text = repr(op)
     rounds = any(f"{kind}(rows=Fp" in text for kind in ("WindowRows", "Compress"))
-    wide = getattr(op, "dtype", None) == F32 or "bfloat16" not in text
+    wide = getattr(op, "dtype", mx.bfloat16) == F32 or "bfloat16" not in text
     return 1e-5 if wide and not rounds and "Queries(keys=Fp" not in text else op.tolerance / 2
 
 
