@@ -61,6 +61,7 @@ def repositories(tmp_path_factory):
     release = tiny.make(root / "org" / "release")
     (release / "custom.py").write_text("raise SystemExit")
     (release / "model-unlisted.safetensors").write_text("not in the index")
+    tiny.make(root / "org" / "dspark", **tiny.DSPARK)
     (quants := root / "org" / "quants" / "Q2 [new]").mkdir(parents=True)
     gguf_files.write_split(quants / "flash-Q2", *gguf_files.small(), seed=1)
     gguf_files.write(quants.parent / "flash-Q4.gguf", *gguf_files.small(), seed=2)
@@ -133,6 +134,12 @@ def test_a_model_too_large_is_refused_before_its_download(fake, monkeypatch):
     with pytest.raises(Error, match="org/release needs"):
         dsv4_mlx.load("org/release")
     assert fake.downloads == {"config.json", tiny.INDEX}
+
+
+def test_tensors_that_are_not_loaded_do_not_count_against_memory(fake, monkeypatch):
+    files = sum(p.stat().st_size for p in (fake.root / "org" / "dspark").glob("*.safetensors"))
+    monkeypatch.setenv("DSV4_MEMORY_GB", str(0.99 * files / 1e9))
+    assert len(dsv4_mlx.load_model("org/dspark").layers) == 3
 
 
 @pytest.mark.parametrize("source", ["org/release", "org/quants:flash-Q4.gguf"])

@@ -11,6 +11,7 @@ from ..models import Model
 from ..text import tokenizer as tokenizers
 from ..weights import build, memory
 from ..weights.checkpoint import Checkpoint, open_checkpoint
+from ..weights.matching import Entry
 from ..weights.sources import Source, fetch, locate
 from .registration import register
 
@@ -78,7 +79,20 @@ def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
 
 def _open(source: Source, revision: str | None, lazy: bool) -> Checkpoint:
     register()
-    return open_checkpoint(*fetch(locate(source, revision), None if lazy else memory.require_room))
+    location = locate(source, revision)
+
+    def approve(download: int) -> None:
+        # Files can hold more than is loaded, so only their headers can justify a refusal.
+        if not lazy and download > memory.capacity().nbytes:
+            remote = open_checkpoint(*location)
+            _require_room(remote, *build.skeleton(remote))
+
+    return open_checkpoint(*fetch(location, approve))
+
+
+def _require_room(checkpoint: Checkpoint, model: Model, entries: list[Entry]) -> None:
+    weights = sum(map(memory.entry_bytes, entries))
+    memory.require_room(str(checkpoint), weights, memory.cache_bytes(model, _SHORT_CONTEXT))
 
 
 def _build(
@@ -91,7 +105,6 @@ def _build(
     if lazy:
         build.fill_lazily(model, entries, checkpoint)
     else:
-        weights = sum(map(memory.entry_bytes, entries))
-        memory.require_room(str(checkpoint), weights, memory.cache_bytes(model, _SHORT_CONTEXT))
+        _require_room(checkpoint, model, entries)
         build.fill(model, entries, checkpoint)
     return model

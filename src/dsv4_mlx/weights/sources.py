@@ -55,8 +55,8 @@ def locate(source: Source, revision: str | None = None) -> Location:
     )
 
 
-def fetch(location: Location, approve: Callable[[str, int], None] | None = None) -> Location:
-    """The same checkpoint on this machine. `approve` may refuse it by its name and size."""
+def fetch(location: Location, approve: Callable[[int], None] | None = None) -> Location:
+    """The same checkpoint on this machine. `approve` gets a download's size, and may raise."""
     folder, gguf = location
     if not isinstance(folder, Repository):
         return location
@@ -66,8 +66,7 @@ def fetch(location: Location, approve: Callable[[str, int], None] | None = None)
     if absent := [name for name in weights if folder.size(name) is None]:
         raise Error(f"{folder.label(absent[0])} is missing. Choose another file or revision.")
     if approve is not None:
-        label = folder.label(gguf) if gguf else str(folder)
-        approve(label, sum(folder.size(name) or 0 for name in weights))
+        approve(sum(folder.size(name) or 0 for name in weights))
     extras = () if gguf else ("config.json", shards.INDEX, *TOKENIZER_FILES)
     names = [name for name in extras if folder.size(name) is not None] + weights
     return Location(Folder(folder.download(names)), gguf)
