@@ -1,0 +1,181 @@
+"""A conversation as a prompt.
+
+A prompt is built as pieces, each a control token or plain text, and only the former can become a
+control id. So nothing that a user or a tool writes can pass for the format's own marks.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..errors import Error
+from . import releases
+from .messages import Call, Turn, read_turns, to_json
+from .releases import ASSISTANT, BOS, DSML, END_THINK, EOS, REMINDER, SYSTEM, TASKS, THINK, USER
+
+Messages = Sequence[Mapping[str, Any]]
+_MARKS = re.compile(f"({DSML}|{THINK}|{END_THINK})")
+
+
+class Control(str):
+    """The spelling of a control token, where the format itself put it."""
+
+
+def encode_chat(tokenizer: Any, messages: Messages, **options: Any) -> list[int]:
+    """The prompt's ids. Takes the options of `pieces`; the release defaults to the tokenizer's."""
+    options["release"] = options.get("release") or release_of(tokenizer).name
+    return encode_pieces(tokenizer, pieces(messages, **options))
+
+
+def render_chat(messages: Messages, **options: Any) -> str:
+    """The prompt as text, for reading. Encoding it would make control tokens of typed ones."""
+    return "".join(pieces(messages, **options))
+
+
+def release_of(tokenizer: Any) -> releases.Release:
+    if name := getattr(tokenizer, "chat_release", None):
+        return releases.named(name)
+    # `mlx_lm.load` builds its own tokenizer, which knows its release only through its renderer.
+    return getattr(getattr(tokenizer, "_chat_template", None), "release", releases.PREVIEW)
+
+
+def pieces(
+    messages: Messages,
+    *,
+    release: str,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    enable_thinking: bool = True,
+    reasoning_effort: str | int | None = None,
+    drop_thinking: bool = True,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> list[str]:
+    """The prompt, as `Control` tokens and plain strings.
+
+    Args:
+        messages: In OpenAI's shape, with an assistant's reasoning under `reasoning_content`.
+        release: `v4-preview`, `v4-0731` or `v4.1`.
+        tools: Function schemas, in OpenAI's shape.
+        enable_thinking: Whether the reply starts with reasoning.
+        reasoning_effort: `low`, `high` or `max`; for V4.1 also 1 to 100.
+        drop_thinking: Leave out the reasoning of earlier turns. With tools it is always kept.
+        add_generation_prompt: Open the assistant's turn, unless the last message is its own.
+        continue_final_message: Leave the last message, an assistant's, open.
+    """
+    style = releases.named(release)
+    effort = style.effort_text(reasoning_effort)
+    turns = read_turns(messages, tools, style.system_token)
+    if continue_final_message and turns[-1].role != "assistant":
+        raise Error("Only an assistant's message can be continued. End with one.")
+    asked = [n for n, turn in enumerate(turns) if _asks(turn, n)]
+    keep_all = not drop_thinking or any(turn.tools for turn in turns)
+    kept_from = asked[-1] if asked and not keep_all else 0
+
+    out: list[str] = [Control(BOS)]
+    effort = effort if enable_thinking else ""
+    if style.system_token and (effort or turns[0].role == "system"):
+        out.append(Control(SYSTEM))
+    out.append(effort)
+    for n, turn in enumerate(turns):
+        thinks = enable_thinking and n >= kept_from
+        if turn.role == "assistant":
+            is_open = continue_final_message and n == len(turns) - 1
+            out += _answer(style, turn, thinks, n > 0 and turns[n - 1].task is not None, is_open)
+        else:
+            out += _question(style, turn, first=n == 0)
+        if turn.task and (n == len(turns) - 1 or turns[n + 1].role == "assistant"):
+            out += _opening(enable_thinking) if turn.task == "action" else []
+            out.append(Control(TASKS[turn.task]))
+    if add_generation_prompt and turns[-1].role != "assistant" and not turns[-1].task:
+        out += _opening(enable_thinking)
+    return out
+
+
+def encode_pieces(tokenizer: Any, prompt: Iterable[str]) -> list[int]:
+    full = tokenizer.backend_tokenizer
+    # The same model, shared and not copied, but with no added tokens to match in the text.
+    plain = Tokenizer(full.model)
+    plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
+    ids: list[int] = []
+    for is_control, group in groupby(prompt, lambda piece: isinstance(piece, Control)):
+        if is_control:
+            ids += (_control_id(full, token) for token in group)
+        elif text := "".join(group):
+            # Unlike `encode`, the batch form lets other threads run meanwhile.
+            ids += plain.encode_batch_fast([_well_formed(text)])[0].ids
+    return ids
+
+
+def markup(text: str) -> list[str]:
+    """Text of the format's own, with the control tokens in it marked as such."""
+    return [Control(part) if n % 2 else part for n, part in enumerate(_MARKS.split(text))]
+
+
+def _control_id(backend: Tokenizer, token: str) -> int:
+    number = backend.token_to_id(token)
+    if number is None:
+        raise Error(
+            f"The tokenizer has no {token} token, which this prompt needs. "
+            "Use the chat format of the model's own release."
+        )
+    return number
+
+
+def _well_formed(text: str) -> str:
+    """Clients that cut text by UTF-16 units leave half a surrogate pair, which cannot be encoded."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _asks(turn: Turn, index: int) -> bool:
+    return turn.role in ("user", "developer") or (turn.role == "system" and index > 0)
+
+
+def _opening(thinks: bool) -> list[str]:
+    return [Control(ASSISTANT), Control(THINK if thinks else END_THINK)]
+
+
+def _question(style: releases.Release, turn: Turn, first: bool) -> Iterator[str]:
+    if turn.role != "system":
+        yield Control(REMINDER if turn.role == "latest_reminder" else USER)
+    elif not first:
+        yield Control(SYSTEM) if style.system_token else "\n\n"
+    yield "\n\n".join(turn.parts)
+    if turn.tools:
+        yield from markup(f"\n\n{style.before_tools}")
+        yield "\n".join(turn.tools) + releases.AFTER_TOOLS
+
+
+def _answer(
+    style: releases.Release, turn: Turn, thinks: bool, to_task: bool, is_open: bool
+) -> Iterator[str]:
+    (text,) = turn.parts
+    if not to_task:
+        yield from _opening(thinks)
+        if thinks:
+            yield turn.reasoning
+            if text or turn.calls or not is_open:
+                yield Control(END_THINK)
+    yield text
+    if turn.calls:
+        yield from markup(f"\n\n<{style.calls}>\n")
+        for call in turn.calls:
+            yield from _invoke(style, call)
+        yield from markup(f"</{style.calls}>")
+    if not is_open:
+        yield Control(EOS)
+
+
+def _invoke(style: releases.Release, call: Call) -> Iterator[str]:
+    yield from markup(f"<{style.invoke}")
+    yield f' name="{call.name}">' + ("" if call.arguments else "\n")
+    for name, value in call.arguments.items():
+        yield from markup(f"\n<{style.parameter}")
+        is_text = isinstance(value, str)
+        yield f' name="{name}" string="{to_json(is_text)}">{value if is_text else to_json(value)}'
+        yield from markup(f"</{style.parameter}>")
+    yield from markup(f"\n</{style.invoke}>\n")

@@ -1,0 +1,149 @@
+"""Messages in OpenAI's shape, checked and merged into the turns that a prompt has."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import Error
+from .releases import TASKS
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+
+
+@dataclass
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass
+class Turn:
+    role: str
+    parts: list[str]
+    """Texts that a blank line will separate."""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)
+    """One line of JSON each."""
+    task: str | None = None
+
+
+def to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Error(f"A tool or a call cannot be written as JSON: {error}.") from None
+
+
+def read_turns(messages: Any, tools: Any, system_anywhere: bool) -> list[Turn]:
+    if not _listed(messages, "messages"):
+        raise Error('There are no messages. Give one, as in [{"role": "user", "content": "Hi"}].')
+    turns: list[Turn] = []
+    for message, where in _results_in_call_order(messages):
+        turn = _turn(message, where)
+        last = turns[-1] if turns else None
+        # V4 has no mark for later system text. Moving it to the front would spoil the cache.
+        if turn.role == "system" and last and last.role != "system" and not system_anywhere:
+            turn.role = "user"
+        merges = turn.role == "user" or (turn.role == "system" and not system_anywhere)
+        if last and merges and last.role == turn.role and last.task is None:
+            last.parts += turn.parts
+            last.tools += turn.tools
+            last.task = turn.task
+        else:
+            turns.append(turn)
+    if schemas := _schemas(tools, "tools"):
+        if turns[0].role != "system":
+            turns.insert(0, Turn("system", []))
+        turns[0].tools += schemas
+    return turns
+
+
+def _results_in_call_order(messages: Sequence[Any]) -> list[tuple[Mapping[str, Any], str]]:
+    """A result carries no id in the prompt, so only its place says which call it answers."""
+    placed: list[tuple[Mapping[str, Any], str]] = []
+    groups: list[tuple[dict[str, int], list[int]]] = []
+    for n, message in enumerate(messages):
+        where = f"messages[{n}]"
+        placed.append((_mapping(message, where), where))
+        if message.get("role") == "assistant":
+            calls = _listed(message.get("tool_calls"), f"{where}.tool_calls")
+            ids = [str(_mapping(call, f"{where}.tool_calls").get("id")) for call in calls]
+            groups.append(({name: rank for rank, name in enumerate(ids)}, []))
+        elif message.get("role") == "tool" and groups:
+            groups[-1][1].append(n)
+    ordered = list(placed)
+    for ranks, slots in groups:
+        ranked = sorted((ranks.get(str(messages[n].get("tool_call_id")), 0), n) for n in slots)
+        for slot, (_, n) in zip(slots, ranked, strict=True):
+            ordered[slot] = placed[n]
+    return ordered
+
+
+def _turn(message: Mapping[str, Any], where: str) -> Turn:
+    role, task = message.get("role"), message.get("task")
+    if role not in _ROLES:
+        raise Error(f"{where} has the role {role!r:.40}. Use {', '.join(_ROLES)}.")
+    if task not in (None, *TASKS):
+        raise Error(f"{where} has the task {task!r:.40}. Use {', '.join(TASKS)}.")
+    text = _text(message.get("content"), f"{where}.content")
+    if role == "tool":
+        return Turn("user", [f"<tool_result>{text}</tool_result>"])
+    turn = Turn(role, [text], tools=_schemas(message.get("tools"), f"{where}.tools"), task=task)
+    if role == "assistant":
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        turn.reasoning = _text(reasoning, f"{where}.reasoning_content")
+        turn.calls = [_call(c, f"{where}.tool_calls") for c in message.get("tool_calls") or ()]
+    return turn
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in _listed(content, where, "a string or a list of text parts"):
+        kind, text = _mapping(part, where).get("type"), part.get("text")
+        if kind != "text" or not isinstance(text, str):
+            raise Error(f"{where} has a part of type {kind!r:.40} with no text. Send text only.")
+        texts.append(text)
+    return "\n\n".join(texts)
+
+
+def _function(entry: Any, where: str) -> Mapping[str, Any]:
+    function = _mapping(_mapping(entry, where).get("function", entry), where)
+    if not isinstance(function.get("name"), str) or not function["name"]:
+        raise Error(f"An entry of {where} has no name. Give each function one.")
+    return function
+
+
+def _schemas(tools: Any, where: str) -> list[str]:
+    return [to_json(dict(_function(tool, where))) for tool in _listed(tools, where)]
+
+
+def _call(entry: Mapping[str, Any], where: str) -> Call:
+    function = _function(entry, where)
+    given = arguments = function.get("arguments") or {}
+    if isinstance(given, str):
+        try:
+            arguments = json.loads(given)
+        except (ValueError, RecursionError):
+            arguments = None
+    # Clients send a broken call back with its error, so that the model can try again.
+    arguments = arguments if isinstance(arguments, Mapping) else {"arguments": given}
+    return Call(function["name"], dict(arguments), entry.get("id"))
+
+
+def _listed(value: Any, where: str, expected: str = "a list") -> Sequence[Any]:
+    if value is not None and not isinstance(value, list | tuple):
+        raise Error(f"{where} must be {expected}, not {type(value).__name__}.")
+    return value or ()
+
+
+def _mapping(value: Any, where: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise Error(f"{where} holds {value!r:.40} where a dict is needed.")
+    return value
