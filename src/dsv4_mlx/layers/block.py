@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mlx.nn as nn
 
 from ..cache import LayerCache, Step
@@ -23,6 +25,12 @@ class Block(nn.Module):
         self.ffn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.ffn = MoE(config, plan)
         self.plan = plan
+
+    def unfreeze(self, **options: Any) -> Block:
+        """What only chooses experts stays frozen: an optimiser would turn their ids into floats."""
+        super().unfreeze(**options)
+        self.ffn.gate.freeze(keys=["tid2eid", "bias"])
+        return self
 
     def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
         values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
