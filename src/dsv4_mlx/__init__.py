@@ -8,11 +8,13 @@ from .errors import Error
 if TYPE_CHECKING:
     from .runtime.loading import load, load_model
     from .runtime.registration import register
+    from .runtime.session import Session
 
-__all__ = ["Error", "load", "load_model", "register"]
+__all__ = ["Error", "Session", "load", "load_model", "register"]
 
 # Imported on first use, since mlx-lm brings in transformers, which takes seconds.
 _HOMES = {
+    "Session": ".runtime.session",
     "load": ".runtime.loading",
     "load_model": ".runtime.loading",
     "register": ".runtime.registration",

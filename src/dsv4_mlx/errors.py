@@ -7,3 +7,7 @@ class Error(Exception):
 
 class FallbackWarning(RuntimeWarning):
     """A kernel could not be used, so its plain-MLX reference runs in its place."""
+
+
+class CacheWarning(RuntimeWarning):
+    """A cache could not be read from disk or written to it. Generation goes on without it."""

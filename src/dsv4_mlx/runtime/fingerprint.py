@@ -1,0 +1,86 @@
+"""A digest of everything about a model that decides what its cache holds."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import xxhash
+
+from ..models import Model
+
+_WHOLE = 1 << 16
+"""Tensors of up to this many bytes are hashed as they are."""
+_ROW = 1 << 14
+"""Larger ones are summed on the device, as a table with rows of this many bytes."""
+_BATCH = 1 << 28
+
+
+class Fingerprint:
+    """Follows a model whose modules, weights or settings may be replaced between calls."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._settings = ""
+        self._arrays: dict[str, weakref.ref[mx.array]] = {}
+        self._digests: dict[str, bytes] = {}
+
+    def changed(self) -> bool:
+        """Whether the model differs from when this was last asked. It reads no weight."""
+        settings, arrays = _describe(self._model)
+        same = {name for name, ref in self._arrays.items() if ref() is arrays.get(name, ref)}
+        if settings == self._settings and len(same) == len(arrays) == len(self._arrays):
+            return False
+        self._settings = settings
+        self._arrays = {name: weakref.ref(array) for name, array in arrays.items()}
+        self._digests = {name: digest for name, digest in self._digests.items() if name in same}
+        return True
+
+    def digest(self) -> str:
+        """Of the model as `changed` last saw it. Each tensor is read the first time only."""
+        waiting: dict[str, tuple[str, list[mx.array]]] = {}
+        size = 0
+        missing = [name for name in self._arrays if name not in self._digests]
+        for name in missing:
+            # A tensor that is gone gives a digest that no model has.
+            array = mx.zeros(0) if (held := self._arrays[name]()) is None else held
+            waiting[name] = f"{name} {array.dtype} {array.shape}", _summary(array)
+            size += array.nbytes
+            if size >= _BATCH or name == missing[-1]:
+                mx.eval([parts for _, parts in waiting.values()])
+                for key, (label, parts) in waiting.items():
+                    data = b"".join(np.asarray(part).tobytes() for part in parts)
+                    self._digests[key] = xxhash.xxh3_128_digest(label.encode() + data)
+                waiting, size = {}, 0
+        tensors = b"".join(self._digests[name] for name in sorted(self._digests))
+        return xxhash.xxh3_128_hexdigest(self._settings.encode() + tensors)
+
+
+def _summary(array: mx.array) -> list[mx.array]:
+    """Any changed word changes two of these sums, and words that trade places at least one."""
+    row = math.gcd(array.nbytes, _ROW)
+    if not array.size:
+        return []
+    if array.nbytes <= _WHOLE or row < 8:
+        # A copy, because CUDA moves whatever the host reads into slower memory.
+        return [array.flatten().view(mx.uint8) + 0]
+    words = array.reshape(-1, row // array.itemsize).view(mx.uint32)
+    return [words.sum(axis=0), words.sum(axis=1)]
+
+
+def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
+    """The settings and the tensors of the trunk. A drafter changes no row."""
+    settings: list[Any] = [model.config, model.dtype, model.round_trips]
+    arrays: dict[str, mx.array] = {}
+    for path, module in sorted(model.named_modules(), key=lambda pair: pair[0]):
+        if path.partition(".")[0] == "mtp":
+            continue
+        arrays |= {f"{path}.{k}": v for k, v in module.items() if isinstance(v, mx.array)}
+        # Such as a LoRA adapter's scale, or how a matrix is quantised.
+        for key in ("scale", "bits", "group_size", "mode"):
+            if isinstance(value := vars(module).get(key), int | float | str):
+                settings.append((path, key, value))
+    return repr(settings), arrays
