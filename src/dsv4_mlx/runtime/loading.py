@@ -8,6 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..backend import Backend, open_backend
 from ..errors import Error
 from ..models import Model
+from ..text import releases
 from ..text import tokenizer as tokenizers
 from ..weights import build, memory
 from ..weights.checkpoint import Checkpoint, open_checkpoint
@@ -74,6 +75,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
         folder.optional_json("tokenizer_config.json"),
         generation.get("eos_token_id"),
         folder.label("tokenizer.json"),
+        releases.detect(checkpoint.metadata, str(checkpoint)),
     )
 
 

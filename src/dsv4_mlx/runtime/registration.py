@@ -16,6 +16,7 @@ from ..cache import LayerCache
 from ..config import Config
 from ..errors import Error
 from ..models.mtp import MTP
+from ..text import releases, template
 from ..weights import build
 from ..weights.checkpoint import config_from
 from ..weights.matching import group, has_mtp
@@ -23,6 +24,7 @@ from ..weights.tensors import TYPE_NAMES, Tensor, from_arrays
 from . import distributed
 
 MODEL_TYPE = "deepseek_v4"
+TOKENIZER_DEFAULTS = template.tokenizer_defaults(releases.PREVIEW)
 
 
 def register() -> None:
@@ -31,12 +33,15 @@ def register() -> None:
     setattr(mlx_lm.models, MODEL_TYPE, module)
     # `load_prompt_cache` looks a saved entry's class up there, by name.
     mlx_lm.models.cache.LayerCache = LayerCache
+    template.install()
 
 
 class ModelArgs:
     @staticmethod
     def from_dict(values: dict[str, Any]) -> Config:
         config = config_from(values, "config.json")
+        # mlx-lm reads these just after it builds the model, and has no other way to be told.
+        TOKENIZER_DEFAULTS.update(template.tokenizer_defaults(releases.detect(values)))
         # `sanitize` builds every quantised module from the tensors' own shapes. mlx-lm reads this
         # same dict afterwards, and would try to quantise again each module that it lists.
         if isinstance(listed := values.get("quantization"), dict):

@@ -38,10 +38,8 @@ def render_chat(messages: Messages, **options: Any) -> str:
 
 
 def release_of(tokenizer: Any) -> releases.Release:
-    if name := getattr(tokenizer, "chat_release", None):
-        return releases.named(name)
-    # `mlx_lm.load` builds its own tokenizer, which knows its release only through its renderer.
-    return getattr(getattr(tokenizer, "_chat_template", None), "release", releases.PREVIEW)
+    """Read off the tool parser, which the tokenizers of `load` and `mlx_lm.load` both carry."""
+    return getattr(getattr(tokenizer, "tool_parser", None), "release", releases.PREVIEW)
 
 
 def pieces(
@@ -127,7 +125,7 @@ def _control_id(backend: Tokenizer, token: str) -> int:
 
 
 def _well_formed(text: str) -> str:
-    """Clients that cut text by UTF-16 units leave half a surrogate pair, which cannot be encoded."""
+    """Clients that cut text by UTF-16 units leave half a surrogate pair, which has no UTF-8."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ..errors import Error
-
-BOS = "<｜begin▁of▁sentence｜>"
-EOS = "<｜end▁of▁sentence｜>"
+from .chat import Messages, encode_pieces
+from .releases import BOS, EOS, PREVIEW, Release, detect
+from .template import Template, ToolParser
 
 # GGUF stores only the name of these three splits: digits, CJK and kana, then words.
 _SPLIT_NAMES = ("joyai-llm", "deepseek-v3")
@@ -30,8 +30,40 @@ _SPLITS = (
 _CONTROL, _USER_DEFINED = 3, 4
 
 
+class ChatTokenizer(TokenizerWrapper):
+    """mlx-lm's wrapper, except that a control token typed in a message stays plain text."""
+
+    def __init__(self, tokenizer: Any, stops: list[int], release: Release) -> None:
+        parser = ToolParser(release)
+        super().__init__(
+            tokenizer,
+            BPEStreamingDetokenizer,
+            eos_token_ids=stops,
+            chat_template=Template(release),
+            tool_call_start=parser.start,
+            tool_call_end=parser.end,
+            tool_parser=parser,
+            response_format=parser.response_format,
+        )
+
+    @property
+    def chat_template(self) -> Template:
+        """Programs commonly skip the chat format where this is None."""
+        return self._chat_template
+
+    def apply_chat_template(
+        self, conversation: Messages, *, tokenize: bool = True, **options: Any
+    ) -> list[int] | str:
+        prompt = self.chat_template.pieces(conversation, **options)
+        return encode_pieces(self, prompt) if tokenize else "".join(prompt)
+
+
 def from_json(
-    spec: Mapping[str, Any], settings: Mapping[str, Any], stops: Any, label: str
+    spec: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    stops: Any,
+    label: str,
+    release: Release = PREVIEW,
 ) -> TokenizerWrapper:
     """From tokenizer.json, tokenizer_config.json and the config's `eos_token_id`."""
     try:
@@ -49,12 +81,13 @@ def from_json(
         tokenizer_object=backend, clean_up_tokenization_spaces=False, **special
     )
     stops = [n for n in (stops if isinstance(stops, list) else [stops]) if type(n) is int]
-    return TokenizerWrapper(tokenizer, BPEStreamingDetokenizer, eos_token_ids=stops)
+    return ChatTokenizer(tokenizer, stops, release)
 
 
 def from_gguf(metadata: Mapping[str, Any], label: str) -> TokenizerWrapper:
     spec, settings = gguf_as_json(metadata, label)
-    return from_json(spec, settings, metadata.get("tokenizer.ggml.eos_token_id"), label)
+    stops = metadata.get("tokenizer.ggml.eos_token_id")
+    return from_json(spec, settings, stops, label, detect(metadata, label))
 
 
 def gguf_as_json(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, Any], dict[str, Any]]:

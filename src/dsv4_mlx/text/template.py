@@ -1,0 +1,118 @@
+"""The chat format in the shapes that mlx-lm asks for: a renderer and a tool parser."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from ..errors import Error
+from .chat import Messages, pieces
+from .releases import DSML, RELEASES, Release
+
+_OPTIONS = (
+    "release",
+    "tools",
+    "enable_thinking",
+    "reasoning_effort",
+    "drop_thinking",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_INVOKE = re.compile(rf'<{DSML} ?invoke\s+name="([^"]+)"\s*>(.*?)</{DSML} ?invoke>', re.DOTALL)
+_PARAMETER = re.compile(
+    rf'<{DSML} ?parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</{DSML} ?parameter>',
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Template:
+    release: Release
+
+    def __call__(self, conversation: Messages, **given: Any) -> str:
+        return "".join(self.pieces(conversation, **given))
+
+    def pieces(self, conversation: Messages, **given: Any) -> list[str]:
+        """As with a Jinja template, unknown options are ignored and no turn is opened unasked."""
+        options: dict[str, Any] = {"release": self.release.name, "add_generation_prompt": False}
+        options |= {name: given[name] for name in _OPTIONS if given.get(name) is not None}
+        # DeepSeek's encoder and vLLM have their own names for the switch.
+        if (mode := given.get("thinking_mode")) is not None:
+            if mode not in ("thinking", "chat"):
+                raise Error(f"{mode!r:.40} is not a thinking_mode. Use thinking or chat.")
+            options["enable_thinking"] = mode == "thinking"
+        elif given.get("thinking") is not None:
+            options["enable_thinking"] = bool(given["thinking"])
+        return pieces(conversation, **options)
+
+
+@dataclass(frozen=True)
+class ToolParser:
+    release: Release
+
+    def __call__(self, text: str, tools: Any = None) -> list[dict[str, Any]]:
+        """The complete calls in a block. One that was cut short is left out."""
+        calls = [
+            {"name": name, "arguments": dict(map(_argument, _PARAMETER.findall(body)))}
+            for name, body in _INVOKE.findall(text)
+        ]
+        if not calls:
+            raise ValueError(f"There is no complete tool call in {text!r:.80}.")
+        return calls
+
+    @property
+    def start(self) -> str:
+        return f"<{self.release.calls}>"
+
+    @property
+    def end(self) -> str:
+        return f"</{self.release.calls}>"
+
+    @property
+    def response_format(self) -> dict[str, Any]:
+        """The blank line before the calls is the format's. As content it would be sent twice."""
+        edges = [(f"\n\n{self.start}", "tool"), (self.start, "tool")]
+        return {"transitions": {"normal": edges}}
+
+
+def is_json(text: str) -> bool:
+    def refuse(name: str) -> None:
+        raise ValueError(name)
+
+    try:
+        json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _argument(match: tuple[str, str, str]) -> tuple[str, Any]:
+    """A value that should be JSON and is not goes on as text, for the tool to judge."""
+    name, is_text, value = match
+    return name, json.loads(value) if is_text == "false" and is_json(value) else value
+
+
+def tokenizer_defaults(release: Release) -> dict[str, str]:
+    """What makes `mlx_lm.load` choose the modules of `install`."""
+    name = "deepseek_" + re.sub(r"\W", "_", release.name)
+    return {"chat_template_type": name, "tool_parser_type": name}
+
+
+def install() -> None:
+    """Put each release's renderer and parser where mlx-lm imports them from."""
+    for release in RELEASES.values():
+        name, parser = tokenizer_defaults(release)["chat_template_type"], ToolParser(release)
+        for package in ("chat_templates", "tool_parsers"):
+            module = ModuleType(f"mlx_lm.{package}.{name}")
+            vars(module).update(
+                apply_chat_template=Template(release),
+                RESPONSE_FORMAT=parser.response_format,
+                parse_tool_call=parser,
+                tool_call_start=parser.start,
+                tool_call_end=parser.end,
+            )
+            sys.modules[module.__name__] = module
