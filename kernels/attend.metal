@@ -6,6 +6,7 @@
 // softmax weights go through threadgroup memory.
 
 #include "include/rows.h"
+#include "include/tiles.h"
 
 namespace dsv4 {
 

@@ -12,7 +12,6 @@ if (index / SPANS >= uint(mw_shape[0])) return;
 
 const typename F::Span span = F::fetch(dsv4::row_in<F, COLUMNS>(PLANES, index / SPANS), index % SPANS);
 UNROLL for (int j = 0; j < 4; ++j) {
-  float v[8];
-  F::decode(span, j, &table[0], v);
-  dsv4::store_chunk<T>((device uint4*)x, 4 * size_t(index) + j, v);
+  const dsv4::Eight<float> chunk = F::template decode<float>(span, j, &table[0]);
+  dsv4::store_chunk<T>((device uint4*)x, 4 * size_t(index) + j, chunk.v);
 }

@@ -11,25 +11,27 @@ const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgro
 const int first = 16 * threadgroup_position_in_grid.x, token = threadgroup_position_in_grid.z;
 // The shared expert has the most bytes to read, so it starts first.
 const int slot = USED - int(threadgroup_position_in_grid.y);
-const int row = first + dsv4::tile_row(lane), span = 4 * simd + dsv4::tile_quad(lane);
+const device T* input = x + token * WIDTH;
 
-float sums[4] = {};
+dsv4::Tile sums[2] = {};
 if (slot < USED) {
   const size_t expert = chosen[token * USED + slot];
   const dsv4::Planes both[2] = {ROUTED_PLANES_0, ROUTED_PLANES_1};
   dsv4::stage_codebook<ROUTED, 32 * SIMDS>(ROUTED_CODEBOOK, &table[0], tid);
-  dsv4::add_row_dots<ROUTED, T, WIDTH, SIMDS, 2>(
-      both, expert * INNER + row, x + token * WIDTH, &table[0], span, sums);
+  dsv4::add_token_dots<ROUTED, T, WIDTH, SIMDS, 2, TILED>(
+      both, expert * INNER + first, input, &table[0], simd, lane, sums);
 } else {
   const dsv4::Planes both[2] = {SHARED_PLANES_0, SHARED_PLANES_1};
   dsv4::stage_codebook<SHARED, 32 * SIMDS>(SHARED_CODEBOOK, &table[0], tid);
-  dsv4::add_row_dots<SHARED, T, WIDTH, SIMDS, 2>(both, row, x + token * WIDTH, &table[0], span, sums);
+  dsv4::add_token_dots<SHARED, T, WIDTH, SIMDS, 2, TILED>(
+      both, first, input, &table[0], simd, lane, sums);
 }
-dsv4::share_sums<SIMDS, 4>(sums, &shares[0], simd, lane);
+dsv4::share_sums<2, 1, TILED>(sums, &shares[0], simd, lane);
 
 if (tid < 16) {
   const float limit = LIMIT;
-  const float gate = metal::min(dsv4::shared_total<SIMDS>(&shares[0], tid), limit);
-  const float up = metal::min(metal::max(dsv4::shared_total<SIMDS>(&shares[0], 16 + tid), -limit), limit);
-  dsv4::put(hidden, (token * (USED + 1) + slot) * INNER + first + tid, gate * dsv4::logistic(gate) * up);
+  const float gate = metal::min(dsv4::shared_total<SIMDS, 32>(&shares[0], tid), limit);
+  const float up = dsv4::shared_total<SIMDS, 32>(&shares[0], 16 + tid);
+  const float value = gate * dsv4::logistic(gate) * metal::min(metal::max(up, -limit), limit);
+  dsv4::put(hidden, (token * (USED + 1) + slot) * INNER + first + tid, value);
 }

@@ -4,6 +4,7 @@
 // heads at a time. The per-head products never leave its registers.
 
 #include "include/rows.h"
+#include "include/tiles.h"
 
 // ---- kernel body ----
 using Keys = ROWS;

@@ -5,6 +5,7 @@
 // memory. The loads of the next step are issued before the products of this one.
 
 #include "include/dots.h"
+#include "include/tiles.h"
 
 // ---- kernel body ----
 using F = FORMAT;
@@ -61,10 +62,8 @@ for (int step = 0; step < COLUMNS / 128; ++step) {
   UNROLL for (int j = 0; j < 4; ++j) {
     dsv4::Left<T> weights[2];
     UNROLL for (int m = 0; m < 2; ++m) {
-      float v[16];
-      F::decode(spans[2 * m], j, &table[0], v);
-      F::decode(spans[2 * m + 1], j, &table[0], v + 8);
-      weights[m] = dsv4::make_left<T>(v, v + 8);
+      weights[m].upper = F::template decode<T>(spans[2 * m], j, &table[0]);
+      weights[m].lower = F::template decode<T>(spans[2 * m + 1], j, &table[0]);
     }
     UNROLL for (int pair = 0; pair < OCTETS; pair += 2) {
       if (8 * pair >= count) continue;

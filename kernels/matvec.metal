@@ -6,14 +6,17 @@
 #include "include/dots.h"
 
 // ---- kernel body ----
-constexpr int SUMS = (NORMED ? 3 : 2) * TOKENS;
+constexpr int ROWS = 16 * TILES;
 threadgroup uint4 table[TABLE / 4];
-threadgroup float shares[8 * SUMS * SIMDS];
+threadgroup float shares[SIMDS * TOKENS * ROWS];
+threadgroup float factors[TOKENS];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
 const int group = threadgroup_position_in_grid.y;
+const dsv4::Inputs inputs = {
+    dsv4::words_of(x + group * COLUMNS), TOKENS, STACK * COLUMNS / 8, dsv4::words_of(NORM)};
 
-int first = 16 * threadgroup_position_in_grid.x, which = -1, decoder = 0, count = 0;
+int first = ROWS * threadgroup_position_in_grid.x, which = -1, decoder = 0, count = 0;
 dsv4::Planes planes = {};
 #define FIND(number, its_decoder, its_planes, its_rows, output) \
   if (which < 0) {                                              \
@@ -21,34 +24,44 @@ dsv4::Planes planes = {};
     planes = its_planes;                                        \
     decoder = its_decoder;                                      \
     if (first < count) which = number;                          \
-    else first -= (count + 15) / 16 * 16;                       \
+    else first -= (count + ROWS - 1) / ROWS * ROWS;             \
   }
 MATRICES(FIND)
 
-const size_t upper = size_t(group) * count + metal::min(first + dsv4::tile_row(lane), count - 1);
-const size_t lower = size_t(group) * count + metal::min(first + dsv4::tile_row(lane) + 8, count - 1);
-float sums[3 * TOKENS] = {};
-#define MULTIPLY(number, codebook, ...)                                                         \
-  if (decoder == number) {                                                                      \
-    using F = __VA_ARGS__;                                                                      \
-    dsv4::stage_codebook<F, 32 * SIMDS>(codebook, &table[0], tid);                              \
-    const dsv4::Planes rows[2] = {dsv4::row_in<F, COLUMNS>(planes, upper),                      \
-                                  dsv4::row_in<F, COLUMNS>(planes, lower)};                     \
-    dsv4::add_dots<F, T, COLUMNS, SIMDS, 2, TOKENS, NORMED>(                                    \
-        rows, dsv4::words_of(x + group * COLUMNS), STACK * COLUMNS / 8, dsv4::words_of(NORM),   \
-        &table[0], 4 * simd + dsv4::tile_quad(lane), sums, sums + 2 * TOKENS);                  \
+dsv4::Tile sums[TILES] = {};
+#define MULTIPLY(number, codebook, ...)                                              \
+  if (decoder == number) {                                                           \
+    using F = __VA_ARGS__;                                                           \
+    dsv4::stage_codebook<F, 32 * SIMDS>(codebook, &table[0], tid);                   \
+    dsv4::Planes rows[2 * TILES];                                                    \
+    UNROLL for (int n = 0; n < 2 * TILES; ++n) {                                     \
+      const int row = metal::min(first + dsv4::tile_row(lane) + 8 * n, count - 1);   \
+      rows[n] = dsv4::row_in<F, COLUMNS>(planes, size_t(group) * count + row);       \
+    }                                                                                \
+    dsv4::add_dots<F, T, COLUMNS, SIMDS, TILES, TILED, NORMED>(                      \
+        rows, inputs, &table[0], simd, lane, sums);                                  \
   }
 DECODERS(MULTIPLY)
-dsv4::share_sums<SIMDS, SUMS>(sums, &shares[0], simd, lane);
 
-for (int i = tid; i < 16 * TOKENS; i += 32 * SIMDS) {
-  const int token = i >> 4, row = first + (i & 15);
-  if (row >= count) continue;
-  float value = dsv4::shared_total<SIMDS>(&shares[0], i);
-  if (NORMED) {
-    const float squares = dsv4::shared_total<SIMDS>(&shares[0], 16 * TOKENS + 8 * token);
-    value *= metal::precise::rsqrt(squares / float(COLUMNS) + NORM_EPS);
+// What is left of the norm is one factor for each token.
+for (int token = simd; NORMED && token < TOKENS; token += SIMDS) {
+  float squares = 0.0f;
+  UNROLL for (int chunk = 0; chunk < COLUMNS / 8; chunk += 32) {
+    float v[8] = {};
+    const int at = chunk + int(lane);
+    if (at < COLUMNS / 8) dsv4::load_chunk<T>(inputs.words, token * inputs.stride + at, v);
+    squares += dsv4::sum_of_squares(v);
   }
+  squares = simd_sum(squares);
+  if (lane == 0) factors[token] = metal::precise::rsqrt(squares / float(COLUMNS) + NORM_EPS);
+}
+dsv4::share_sums<TILES, TOKENS, TILED>(sums, &shares[0], simd, lane);
+
+for (int i = tid; i < TOKENS * ROWS; i += 32 * SIMDS) {
+  const int token = i / ROWS, row = first + i % ROWS;
+  if (row >= count) continue;
+  const float value =
+      dsv4::shared_total<SIMDS, TOKENS * ROWS>(&shares[0], i) * (NORMED ? factors[token] : 1.0f);
 #define WRITE(number, its_decoder, its_planes, its_rows, output) \
   if (which == number) dsv4::put(output, size_t(token * STACK + group) * count + row, value);
   MATRICES(WRITE)

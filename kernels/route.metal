@@ -1,4 +1,5 @@
-// The router; see ops/route.py. One SIMD group serves a token, and lane i ends up with choice i.
+// The router; see ops/route.py. A threadgroup scores the experts of one token. Then its first SIMD
+// group chooses, and lane i ends up with choice i.
 
 namespace dsv4 {
 
@@ -13,38 +14,39 @@ METAL_FUNC float affinity(float x) {
 
 // ---- kernel body ----
 constexpr int HELD = (EXPERTS + 31) / 32;
+threadgroup float scores[EXPERTS];
+threadgroup uint merits[EXPERTS];
 const int lane = thread_index_in_simdgroup;
 const size_t token = threadgroup_position_in_grid.x;
+
+for (int expert = thread_index_in_threadgroup; expert < EXPERTS; expert += 32 * SIMDS) {
+  const float bias = HASHED ? 0.0f : float(guide[expert]);
+  scores[expert] = dsv4::affinity(logits[token * EXPERTS + expert]);
+  merits[expert] = dsv4::rank_of(scores[expert] + bias);
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+if (simdgroup_index_in_threadgroup != 0) return;
 
 int mine = 0;
 if (HASHED) {
   const int id = metal::min(metal::max(int(ids[token]), 0), guide_shape[0] - 1);
   if (lane < USED) mine = int(guide[size_t(id) * USED + lane]);
 } else {
-  float merits[HELD];
-  UNROLL for (int n = 0; n < HELD; ++n) {
-    const int expert = metal::min(lane + 32 * n, EXPERTS - 1);
-    const float merit = dsv4::affinity(logits[token * EXPERTS + expert]) + float(guide[expert]);
-    merits[n] = lane + 32 * n < EXPERTS ? merit : -INFINITY;
-  }
+  uint held[HELD];
+  UNROLL for (int n = 0; n < HELD; ++n) held[n] = lane + 32 * n < EXPERTS ? merits[lane + 32 * n] : 0u;
   for (int choice = 0; choice < USED; ++choice) {
-    float best = -INFINITY;
-    UNROLL for (int n = 0; n < HELD; ++n) best = metal::max(best, merits[n]);
-    best = simd_max(best);
-    // The default keeps the choice in range even if the logits are NaN.
-    int first = EXPERTS - 1;
-    UNROLL for (int n = 0; n < HELD; ++n) {
-      if (merits[n] == best) first = metal::min(first, lane + 32 * n);
+    uint best = held[0], first = uint(lane);
+    UNROLL for (int n = 1; n < HELD; ++n) {
+      first = held[n] > best ? uint(lane + 32 * n) : first;
+      best = held[n] > best ? held[n] : best;
     }
-    first = int(simd_min(uint(first)));
-    UNROLL for (int n = 0; n < HELD; ++n) {
-      if (lane + 32 * n == first) merits[n] = -INFINITY;
-    }
-    if (lane == choice) mine = first;
+    first = simd_min(best == simd_max(best) ? first : uint(EXPERTS - 1));
+    UNROLL for (int n = 0; n < HELD; ++n) held[n] = uint(lane + 32 * n) == first ? 0u : held[n];
+    if (lane == choice) mine = int(first);
   }
 }
 
-const float score = lane < USED ? dsv4::affinity(logits[token * EXPERTS + mine]) : 0.0f;
+const float score = lane < USED ? scores[mine] : 0.0f;
 const float total = simd_sum(score);
 if (lane < USED) {
   chosen[token * USED + lane] = mine;

@@ -3,17 +3,6 @@
 // A threadgroup holds one segment of a row in registers, as integers that order as the scores do.
 // It finds the k-th largest two bits at a time, by counting, and then writes the winners in order.
 
-namespace dsv4 {
-
-// 0 for -inf, which is never picked. Adding zero makes -0 equal to +0.
-METAL_FUNC uint rank_of(uint bits) {
-  const uint plain = as_type<uint>(as_type<float>(bits) + 0.0f);
-  if (plain == 0xff800000u) return 0u;
-  return (plain & 0x80000000u) ? ~plain : plain | 0x80000000u;
-}
-
-}  // namespace dsv4
-
 // ---- kernel body ----
 constexpr int THREADS = SIMDS * 32, SEGMENT = THREADS * PER_THREAD;
 threadgroup uint tallies[2][2 * SIMDS];
@@ -31,7 +20,7 @@ uint ranks[PER_THREAD] = {};
 UNROLL for (int i = 0; i < PER_THREAD; i += 4) {
   if (i < held && first + i < stop) {
     dsv4::spread(dsv4::words_of(scores)[(base + first + i) / 4], ranks + i);
-    UNROLL for (int j = i; j < i + 4; ++j) ranks[j] = dsv4::rank_of(ranks[j]);
+    UNROLL for (int j = i; j < i + 4; ++j) ranks[j] = dsv4::rank_of(as_type<float>(ranks[j]));
   }
 }
 

@@ -111,7 +111,7 @@ def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, mon
     # Tracing is what matters here, and the CPU would spend a minute compiling fused kernels.
     traces, compiling = [], References(targets.CUDA)
 
-    def trace_once(step, inputs):
+    def trace_once(step):
         seen = set()
 
         def call(tokens, cursor, arrays, closing):

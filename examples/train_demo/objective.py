@@ -92,6 +92,7 @@ class _Training(Backend):
         self, op: Attend, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen
     ) -> mx.array:
         """Each block of `window` tokens meets its own rows, the last block's and all compressed."""
+        q = mx.unflatten(q, -1, (op.heads, -1))
         batch, tokens, heads, width = q.shape
         size, blocks, now = op.window, tokens // op.window, mx.arange(tokens)[:, None]
         own = mx.unflatten(seen.fresh, 1, (blocks, size))
@@ -125,7 +126,7 @@ class _Training(Backend):
             scores = mx.where(visible, self._index_scores[..., :count], _MASKED)
             self.divergences.append(_divergence(attended, scores))
         out = weights.reshape(batch, blocks, size * heads, -1) @ rows
-        return rotate(out.reshape(q.shape), turns[:, :, None], inverse=True)
+        return rotate(out.reshape(q.shape), turns[:, :, None], inverse=True).flatten(2)
 
     def _hyper_mix(
         self,

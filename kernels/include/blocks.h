@@ -4,15 +4,6 @@
 
 namespace dsv4 {
 
-// `byte * scale + bias` for the four bytes of a word, each under 128. In the mantissa of 128.0, a
-// byte becomes a float without a conversion.
-METAL_FUNC void scale_bytes(uint word, float scale, float bias, thread float* out) {
-  const float shifted = metal::fma(-128.0f, scale, bias);
-  UNROLL for (int i = 0; i < 4; ++i) {
-    out[i] = metal::fma(as_type<float>(splice_byte<2>(0x43000000u, word, i)), scale, shifted);
-  }
-}
-
 struct Q8_0 {
   enum { WEIGHT_BITS = 256, SCALE_BITS = 16, CODEBOOK_WORDS = 0 };
   struct Span { uint words[8]; float scale; };
@@ -24,13 +15,15 @@ struct Q8_0 {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
-    // As in scale_bytes, but in 32768.0, which has room for all eight bits.
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    // As in Eight::scaled, but in 32768.0, which has room for all eight bits.
+    float out[8];
     UNROLL for (int i = 0; i < 8; ++i) {
       const uint raised = splice_byte<1>(0x47000000u, span.words[2 * j + i / 4] ^ 0x80808080u, i % 4);
       out[i] = metal::fma(as_type<float>(raised), span.scale, -32896.0f * span.scale);
     }
+    return Eight<T>::of(out);
   }
 };
 
@@ -48,14 +41,13 @@ struct Q2_K {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
     const float2 d = unpack_halves(span.scales);
     const uint step = span.steps >> (8 * (j / 2));
-    UNROLL for (int i = 0; i < 2; ++i) {
-      scale_bytes((span.words[2 * j + i] >> span.shift) & 0x03030303u, d.x * float(step & 15u),
-                  -d.y * float((step >> 4) & 15u), out + 4 * i);
-    }
+    return Eight<T>::scaled((span.words[2 * j] >> span.shift) & 0x03030303u,
+                            (span.words[2 * j + 1] >> span.shift) & 0x03030303u,
+                            d.x * float(step & 15u), -d.y * float((step >> 4) & 15u));
   }
 };
 
@@ -75,18 +67,19 @@ struct SixBitSteps {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
     const int at = 8 * (span.index & 3);
     const uint a = span.head[1] >> at, b = span.head[2] >> at, c = span.head[3] >> at;
     const uint step = span.index < 4 ? a & 63u : (c & 15u) | ((a >> 2) & 48u);
     const uint least = span.index < 4 ? b & 63u : ((c >> 4) & 15u) | ((b >> 2) & 48u);
     const float2 d = unpack_halves(span.head[0]);
+    uint codes[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      uint codes = (span.low[2 * j + i] >> (4 * (span.index & 1))) & 0x0f0f0f0fu;
-      if (BITS == 5) codes |= ((span.high[2 * j + i] >> span.index) & 0x01010101u) << 4;
-      scale_bytes(codes, d.x * float(step), -d.y * float(least), out + 4 * i);
+      codes[i] = (span.low[2 * j + i] >> (4 * (span.index & 1))) & 0x0f0f0f0fu;
+      if (BITS == 5) codes[i] |= ((span.high[2 * j + i] >> span.index) & 0x01010101u) << 4;
     }
+    return Eight<T>::scaled(codes[0], codes[1], d.x * float(step), -d.y * float(least));
   }
 };
 
@@ -108,25 +101,21 @@ struct Q6_K {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
     const float scale = span.scale * float(as_type<int>(span.steps << (j < 2 ? 24 : 16)) >> 24);
+    uint codes[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      const uint low = (span.low[2 * j + i] >> (2 * (span.index & 2))) & 0x0f0f0f0fu;
-      const uint high = (span.high[2 * j + i] >> (2 * span.index)) & 0x03030303u;
-      scale_bytes(low | (high << 4), scale, -32.0f * scale, out + 4 * i);
+      codes[i] = (span.low[2 * j + i] >> (2 * (span.index & 2))) & 0x0f0f0f0fu;
+      codes[i] |= ((span.high[2 * j + i] >> (2 * span.index)) & 0x03030303u) << 4;
     }
+    return Eight<T>::scaled(codes[0], codes[1], scale, -32.0f * scale);
   }
 };
 
-// Eight codebook bytes, each 64 plus a magnitude, under seven sign bits and their parity.
-METAL_FUNC void signed_entry(uint low, uint high, uint seven, float scale, thread float* out) {
-  const uint signs = seven | (metal::popcount(seven) << 7);
-  UNROLL for (int i = 0; i < 2; ++i) {
-    // The product puts one sign bit in each byte, and 64 - m is ((64 + m) ^ 127) + 1.
-    const uint negative = (((signs >> (4 * i)) & 15u) * 0x00204081u) & 0x01010101u;
-    scale_bytes(((i ? high : low) ^ (negative * 127u)) + negative, scale, -64.0f * scale, out + 4 * i);
-  }
+// The file keeps seven sign bits of eight; the last makes their number even.
+METAL_FUNC uint with_parity(uint bits) {
+  return ((bits & 127u) | (metal::popcount(bits & 127u) << 7)) & 255u;
 }
 
 struct CodebookSpan {
@@ -147,11 +136,11 @@ struct IQ2_XXS {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4* table, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
     const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
-    signed_entry(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale, out);
+    return Eight<T>::signed_by(entry.x, entry.y, with_parity(span.codes.y >> (7 * j)), scale);
   }
 };
 
@@ -168,12 +157,12 @@ struct IQ2_XS {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4* table, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
     const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
     const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
-    signed_entry(entry.x, entry.y, (code >> 9) & 127u, scale, out);
+    return Eight<T>::signed_by(entry.x, entry.y, with_parity(code >> 9), scale);
   }
 };
 
@@ -190,13 +179,13 @@ struct IQ3_XXS {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4* table, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
     const threadgroup uint* entries = (const threadgroup uint*)table;
     const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);
-    signed_entry(entries[codes & 255u], entries[(codes >> 8) & 255u],
-                 (span.steps >> (7 * j)) & 127u, scale, out);
+    return Eight<T>::signed_by(entries[codes & 255u], entries[(codes >> 8) & 255u],
+                               with_parity(span.steps >> (7 * j)), scale);
   }
 };
 

@@ -96,6 +96,64 @@ METAL_FUNC void decode_e2m1(uint word, uint scale, thread float* out) {
   }
 }
 
+// A chunk on its way into a product with T. A prelude may hold it in a narrower form.
+template <typename T>
+struct Eight {
+  float v[8];
+
+  static METAL_FUNC Eight of(const thread float* values) {
+    Eight out;
+    UNROLL for (int i = 0; i < 8; ++i) out.v[i] = values[i];
+    return out;
+  }
+
+  template <typename P, typename I>
+  static METAL_FUNC Eight load(P words, I chunk) {
+    Eight out;
+    load_chunk<T>(words, chunk, out.v);
+    return out;
+  }
+
+  // `byte * scale + bias` for eight bytes under 128. In the mantissa of 128.0, a byte becomes a
+  // float without a conversion.
+  static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
+    const float shifted = metal::fma(-128.0f, scale, bias);
+    Eight out;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const uint raised = splice_byte<2>(0x43000000u, i < 4 ? low : high, i & 3);
+      out.v[i] = metal::fma(as_type<float>(raised), scale, shifted);
+    }
+    return out;
+  }
+
+  // `byte * scale` for eight bytes under 64, each negated if its bit among eight `signs` is set.
+  static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
+    // The product puts one sign bit in each byte; 64 + m is m ^ 64, and 64 - m is (m ^ 63) + 1.
+    const uint a = ((signs & 15u) * 0x00204081u) & 0x01010101u;
+    const uint b = ((signs >> 4) * 0x00204081u) & 0x01010101u;
+    return scaled((low ^ (0x40404040u - a)) + a, (high ^ (0x40404040u - b)) + b, scale, -64.0f * scale);
+  }
+};
+
+// The two operands that need no prelude's help; see metal.h for what a lane holds of them.
+template <typename T>
+struct Left {
+  Eight<T> upper;
+  Eight<T> lower;
+};
+
+struct Tile {
+  float upper[2];
+  float lower[2];
+};
+
+// An integer that orders as `x` does; 0 for -inf. Adding zero makes -0 equal to +0.
+METAL_FUNC uint rank_of(float x) {
+  const uint bits = as_type<uint>(x + 0.0f);
+  if (bits == 0xff800000u) return 0u;
+  return (bits & 0x80000000u) ? ~bits : bits | 0x80000000u;
+}
+
 METAL_FUNC float logistic(float x) {
   return 1.0f / (1.0f + metal::precise::exp(-x));
 }

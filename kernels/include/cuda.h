@@ -50,7 +50,9 @@ METAL_FUNC float simd_max(float value) {
 }
 
 METAL_FUNC uint simd_sum(uint value) { return __reduce_add_sync(0xffffffffu, value); }
+
 METAL_FUNC uint simd_max(uint value) { return __reduce_max_sync(0xffffffffu, value); }
+
 METAL_FUNC uint simd_min(uint value) { return __reduce_min_sync(0xffffffffu, value); }
 
 METAL_FUNC uint simd_prefix_exclusive_sum(uint value) {
@@ -74,14 +76,18 @@ METAL_FUNC float rint(float x) { return rintf(x); }
 METAL_FUNC float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
 namespace fast {
+
 METAL_FUNC float exp(float x) { return __expf(x); }
+
 }  // namespace fast
 
 namespace precise {
+
 METAL_FUNC float exp(float x) { return expf(x); }
 METAL_FUNC float log(float x) { return logf(x); }
 METAL_FUNC float sqrt(float x) { return sqrtf(x); }
 METAL_FUNC float rsqrt(float x) { return rsqrtf(x); }
+
 }  // namespace precise
 
 }  // namespace metal
@@ -146,43 +152,72 @@ METAL_FUNC float quads_total(float value) {
   return value + simd_shuffle_xor(value, 2);
 }
 
-struct Tile {
-  float upper[2];
-  float lower[2];
+// Tensor cores take bfloat16 in pairs, so such chunks are packed from the start, and scaled and
+// signed two values at a time.
+template <>
+struct Eight<__nv_bfloat16> {
+  uint words[4];
+
+  static METAL_FUNC Eight of(const float* v) {
+    Eight out;
+    UNROLL for (int i = 0; i < 4; ++i) out.words[i] = pack_bfloats(v[2 * i], v[2 * i + 1]);
+    return out;
+  }
+
+  template <typename P, typename I>
+  static METAL_FUNC Eight load(P words, I chunk) {
+    Eight out;
+    spread(words[chunk], out.words);
+    return out;
+  }
+
+  static METAL_FUNC uint fused(uint pair, uint scale, uint bias) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scale), "r"(bias));
+    return pair;
+  }
+
+  // 128 + byte, for bytes 2i and 2i + 1 of the eight.
+  static METAL_FUNC uint raised(uint low, uint high, int i) {
+    return __byte_perm(i < 2 ? low : high, 0x43, (i & 1) ? 0x4342 : 0x4140);
+  }
+
+  static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
+    Eight out;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const uint codes = fused(raised(low, high, i), 0x3f803f80u, 0xc300c300u);
+      out.words[i] = fused(codes, pack_bfloats(scale, scale), pack_bfloats(bias, bias));
+    }
+    return out;
+  }
+
+  static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
+    const uint factor = pack_bfloats(scale, scale);
+    const uint offset = pack_bfloats(-128.0f * scale, -128.0f * scale);
+    Eight out;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      // The product takes sign bits 2i and 2i + 1 to bits 15 and 31.
+      const uint flips = (signs * (0x40008000u >> (2 * i))) & 0x80008000u;
+      out.words[i] = fused(raised(low, high, i), factor, offset) ^ flips;
+    }
+    return out;
+  }
 };
+
+enum { RIGHT_COLUMNS = 1 };
+
+METAL_FUNC int right_column(uint lane) { return tile_row(lane); }
+METAL_FUNC int right_chunk(uint lane) { return tile_quad(lane); }
 
 // Both sides hold whole chunks. mma.sync then sums the columns in another order than it documents,
 // which changes nothing, since the order is the same on both sides.
 template <typename T>
-struct Left {
-  uint upper[2 * sizeof(T)];
-  uint lower[2 * sizeof(T)];
-};
-
-template <typename T>
 struct Right {
-  uint words[2 * sizeof(T)];
+  Eight<T> chunk;
 };
 
 template <typename T>
-METAL_FUNC Left<T> make_left(const float* upper, const float* lower) {
-  Left<T> left;
-  UNROLL for (int i = 0; i < 2 * sizeof(T); ++i) {
-    const bool wide = sizeof(T) == 4;
-    left.upper[i] = wide ? as_type<uint>(upper[i]) : pack_bfloats(upper[2 * i], upper[2 * i + 1]);
-    left.lower[i] = wide ? as_type<uint>(lower[i]) : pack_bfloats(lower[2 * i], lower[2 * i + 1]);
-  }
-  return left;
-}
-
-template <typename T, typename P>
-METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
-  constexpr int COUNT = sizeof(T) / 2;
-  Right<T> right;
-  UNROLL for (int i = 0; i < COUNT; ++i) {
-    spread(words[(first + tile_row(lane) * stride + tile_quad(lane)) * COUNT + i], right.words + 4 * i);
-  }
-  return right;
+METAL_FUNC Right<T> make_right(const Eight<T>* columns, uint) {
+  return {columns[0]};
 }
 
 #define DSV4_MMA(shape_and_types, a0, a1, a2, a3, b0, b1)                                     \
@@ -194,15 +229,15 @@ METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
 METAL_FUNC void multiply_add(
     Tile& tile, const Left<__nv_bfloat16>& a, const Right<__nv_bfloat16>& b) {
   UNROLL for (int i = 0; i < 4; i += 2) {
-    DSV4_MMA("m16n8k16.row.col.f32.bf16.bf16", a.upper[i], a.lower[i], a.upper[i + 1],
-             a.lower[i + 1], b.words[i], b.words[i + 1]);
+    DSV4_MMA("m16n8k16.row.col.f32.bf16.bf16", a.upper.words[i], a.lower.words[i],
+             a.upper.words[i + 1], a.lower.words[i + 1], b.chunk.words[i], b.chunk.words[i + 1]);
   }
 }
 
 // The part of a float that TF32 holds, or the rest.
-METAL_FUNC uint tf32_part(uint word, bool rest) {
-  const uint head = (word + 0x1000u) & 0xffffe000u;
-  return rest ? as_type<uint>(as_type<float>(word) - as_type<float>(head)) : head;
+METAL_FUNC uint tf32_part(float x, bool rest) {
+  const uint head = (as_type<uint>(x) + 0x1000u) & 0xffffe000u;
+  return rest ? as_type<uint>(x - as_type<float>(head)) : head;
 }
 
 // float32 as three TF32 products. Tensor cores truncate as they add, so these start from zero and
@@ -212,10 +247,10 @@ METAL_FUNC void multiply_add(Tile& total, const Left<float>& a, const Right<floa
   UNROLL for (int term = 0; term < 3; ++term) {
     const bool left = term == 0, right = term == 1;
     UNROLL for (int i = 0; i < 8; i += 2) {
-      DSV4_MMA("m16n8k8.row.col.f32.tf32.tf32", tf32_part(a.upper[i], left),
-               tf32_part(a.lower[i], left), tf32_part(a.upper[i + 1], left),
-               tf32_part(a.lower[i + 1], left), tf32_part(b.words[i], right),
-               tf32_part(b.words[i + 1], right));
+      DSV4_MMA("m16n8k8.row.col.f32.tf32.tf32", tf32_part(a.upper.v[i], left),
+               tf32_part(a.lower.v[i], left), tf32_part(a.upper.v[i + 1], left),
+               tf32_part(a.lower.v[i + 1], left), tf32_part(b.chunk.v[i], right),
+               tf32_part(b.chunk.v[i + 1], right));
     }
   }
   UNROLL for (int i = 0; i < 2; ++i) {

@@ -1,70 +1,131 @@
 // The inner loop of the matrix-vector kernels.
 //
-// A threadgroup computes 16 rows. A lane takes two of them, `tile_row` and `tile_row + 8`, and the
-// four quads of all the SIMD groups share out their spans.
+// A threadgroup computes N tiles of 16 rows, for up to 8 tokens. Its SIMD groups share out the
+// columns, 128 at a time, and each quad of lanes decodes one span of those.
 
 #include "include/blocks.h"
 
 namespace dsv4 {
 
-// Add this lane's share of N rows times TOKENS inputs to `sums[token * N + n]`. Inputs are `stride`
-// chunks apart. With NORMED they are first multiplied by `norm`, and their squares are added up.
-template <typename F, typename T, int COLUMNS, int SIMDS, int N, int TOKENS, bool NORMED>
-METAL_FUNC void add_dots(
-    const thread Planes* rows, const device uint4* x, int stride, const device uint4* norm,
-    const threadgroup uint4* table, int first_span, thread float* sums, thread float* squares) {
-  constexpr int SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
-  UNROLL_TWICE for (int done = 0; done < SPANS; done += STEP) {
-    const int s = done + first_span;
-    if (SPANS % STEP != 0 && s >= SPANS) break;
-    typename F::Span spans[N];
-    UNROLL for (int n = 0; n < N; ++n) spans[n] = F::fetch(rows[n], s);
+// The tokens that multiply a matrix.
+struct Inputs {
+  const device uint4* words;
+  int count;
+  // Chunks from one token to the next.
+  int stride;
+  // Factors for the columns, if the product is NORMED.
+  const device uint4* gains;
+};
+
+template <typename T, typename Out, bool NORMED>
+METAL_FUNC Eight<Out> load_input(Inputs x, int token, int chunk) {
+  const int at = metal::min(token, x.count - 1) * x.stride + chunk;
+  if (!NORMED && sizeof(T) == sizeof(Out)) return Eight<Out>::load(x.words, at);
+  float v[8], gain[8];
+  load_chunk<T>(x.words, at, v);
+  if (NORMED) {
+    load_chunk<float>(x.gains, chunk, gain);
+    UNROLL for (int i = 0; i < 8; ++i) v[i] *= gain[i];
+  }
+  return Eight<Out>::of(v);
+}
+
+// Add to each tile the product of its two spans, this lane's share of 128 columns from `first` on.
+template <bool TILED>
+struct Dots {
+  template <typename F, typename T, int N, bool NORMED>
+  static METAL_FUNC void add(
+      const thread typename F::Span* spans, Inputs x, int first, const threadgroup uint4* table,
+      uint lane, thread Tile* sums) {
     UNROLL for (int j = 0; j < 4; ++j) {
-      float weights[N][8], gain[8];
-      UNROLL for (int n = 0; n < N; ++n) F::decode(spans[n], j, table, weights[n]);
-      if (NORMED) load_chunk<float>(norm, 4 * s + j, gain);
-      UNROLL for (int t = 0; t < TOKENS; ++t) {
-        float v[8];
-        load_chunk<T>(x, t * stride + 4 * s + j, v);
-        if (NORMED) squares[t] += sum_of_squares(v);
+      Eight<T> columns[RIGHT_COLUMNS];
+      UNROLL for (int n = 0; n < RIGHT_COLUMNS; ++n) {
+        const int chunk = 4 * (first + right_chunk(lane)) + j;
+        columns[n] = load_input<T, T, NORMED>(x, right_column(lane) + n, chunk);
+      }
+      const Right<T> right = make_right(columns, lane);
+      UNROLL for (int n = 0; n < N; ++n) {
+        const Left<T> left = {F::template decode<T>(spans[2 * n], j, table),
+                              F::template decode<T>(spans[2 * n + 1], j, table)};
+        multiply_add(sums[n], left, right);
+      }
+    }
+  }
+
+  static METAL_FUNC float total(float sum) { return sum; }
+};
+
+// One token without tiles. The quads of a row each keep a part of its sum, in column 0.
+template <>
+struct Dots<false> {
+  template <typename F, typename T, int N, bool NORMED>
+  static METAL_FUNC void add(
+      const thread typename F::Span* spans, Inputs x, int first, const threadgroup uint4* table,
+      uint lane, thread Tile* sums) {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const Eight<float> input = load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
+      UNROLL for (int n = 0; n < N; ++n) {
+        const Eight<float> upper = F::template decode<float>(spans[2 * n], j, table);
+        const Eight<float> lower = F::template decode<float>(spans[2 * n + 1], j, table);
         UNROLL for (int i = 0; i < 8; ++i) {
-          const float value = NORMED ? v[i] * gain[i] : v[i];
-          UNROLL for (int n = 0; n < N; ++n) {
-            sums[t * N + n] = metal::fma(weights[n][i], value, sums[t * N + n]);
-          }
+          sums[n].upper[0] = metal::fma(upper.v[i], input.v[i], sums[n].upper[0]);
+          sums[n].lower[0] = metal::fma(lower.v[i], input.v[i], sums[n].lower[0]);
         }
       }
     }
   }
-}
 
-// The same for one input and the lane's two rows of each of COUNT matrices.
-template <typename F, typename T, int COLUMNS, int SIMDS, int COUNT>
-METAL_FUNC void add_row_dots(
-    const thread Planes* matrices, size_t upper_row, const device T* x,
-    const threadgroup uint4* table, int first_span, thread float* sums) {
-  Planes rows[2 * COUNT];
-  UNROLL for (int n = 0; n < 2 * COUNT; ++n) {
-    rows[n] = row_in<F, COLUMNS>(matrices[n / 2], upper_row + 8 * (n & 1));
+  static METAL_FUNC float total(float sum) { return quads_total(sum); }
+};
+
+// Add this SIMD group's share of the products. `rows` are the lane's two rows of each tile.
+template <typename F, typename T, int COLUMNS, int SIMDS, int N, bool TILED, bool NORMED>
+METAL_FUNC void add_dots(
+    const thread Planes* rows, Inputs x, const threadgroup uint4* table, int simd, uint lane,
+    thread Tile* sums) {
+  constexpr int SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
+  UNROLL_TWICE for (int done = 0; done < SPANS; done += STEP) {
+    const int first = done + 4 * simd;
+    if (SPANS % STEP != 0 && first >= SPANS) break;
+    typename F::Span spans[2 * N];
+    UNROLL for (int n = 0; n < 2 * N; ++n) spans[n] = F::fetch(rows[n], first + tile_quad(lane));
+    Dots<TILED>::template add<F, T, N, NORMED>(spans, x, first, table, lane, sums);
   }
-  add_dots<F, T, COLUMNS, SIMDS, 2 * COUNT, 1, false>(
-      rows, words_of(x), 0, words_of(x), table, first_span, sums, sums);
 }
 
-// Leave each SIMD group's total of `sums[n]` at `shares[(8 * n + tile_row) * SIMDS + simd]`.
-template <int SIMDS, int N>
-METAL_FUNC void share_sums(const thread float* sums, threadgroup float* shares, int simd, uint lane) {
+// The same for one token, and one tile of each of N matrices.
+template <typename F, typename T, int COLUMNS, int SIMDS, int N, bool TILED>
+METAL_FUNC void add_token_dots(
+    const thread Planes* matrices, size_t first_row, const device T* token,
+    const threadgroup uint4* table, int simd, uint lane, thread Tile* sums) {
+  Planes rows[2 * N];
+  UNROLL for (int n = 0; n < 2 * N; ++n) {
+    rows[n] = row_in<F, COLUMNS>(matrices[n / 2], first_row + tile_row(lane) + 8 * (n & 1));
+  }
+  const Inputs x = {words_of(token), 1, 0, words_of(token)};
+  add_dots<F, T, COLUMNS, SIMDS, N, TILED, false>(rows, x, table, simd, lane, sums);
+}
+
+// Leave each SIMD group's sums at `shares[(simd * TOKENS + token) * 16 * N + row]`.
+template <int N, int TOKENS, bool TILED>
+METAL_FUNC void share_sums(const thread Tile* sums, threadgroup float* shares, int simd, uint lane) {
   UNROLL for (int n = 0; n < N; ++n) {
-    const float sum = quads_total(sums[n]);
-    if (tile_quad(lane) == 0) shares[(8 * n + tile_row(lane)) * SIMDS + simd] = sum;
+    UNROLL for (int c = 0; c < (TOKENS > 1 ? 2 : 1); ++c) {
+      const float upper = Dots<TILED>::total(sums[n].upper[c]);
+      const float lower = Dots<TILED>::total(sums[n].lower[c]);
+      const int token = 2 * tile_quad(lane) + c;
+      if (token >= TOKENS) continue;
+      shares[((simd * TOKENS + token) * N + n) * 16 + tile_row(lane)] = upper;
+      shares[((simd * TOKENS + token) * N + n) * 16 + tile_row(lane) + 8] = lower;
+    }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-template <int SIMDS>
+template <int SIMDS, int STRIDE>
 METAL_FUNC float shared_total(const threadgroup float* shares, int index) {
   float total = 0.0f;
-  UNROLL for (int s = 0; s < SIMDS; ++s) total += shares[index * SIMDS + s];
+  UNROLL for (int s = 0; s < SIMDS; ++s) total += shares[s * STRIDE + index];
   return total;
 }
 

@@ -57,8 +57,9 @@ namespace dsv4 {
 
 // Matrix tiles: Tile (16 x 8) += Left (16 x 32) times Right (32 x 8), by a whole SIMD group.
 //
-// Every lane has a row, 0..7, and a quad, 0..3. Of a Left it holds columns 8 quad .. 8 quad + 7 of
-// its row and of row + 8. Of a Tile it holds columns 2 quad and 2 quad + 1 of the same two rows.
+// Every lane has a row, 0..7, and a quad, 0..3. Of a Left it holds chunk `quad` of its row and of
+// row + 8. Of a Tile it holds columns 2 quad and 2 quad + 1 of the same two rows. Of a Right it
+// needs chunk `right_chunk` of RIGHT_COLUMNS columns, from `right_column` on.
 
 METAL_FUNC int tile_row(uint lane) {
   return int(((lane >> 2) & 4u) | ((lane >> 1) & 3u));
@@ -74,16 +75,15 @@ METAL_FUNC float quads_total(float value) {
   return value + simd_shuffle_xor(value, 8);
 }
 
-struct Tile {
-  float upper[2];
-  float lower[2];
-};
+enum { RIGHT_COLUMNS = 2 };
 
-template <typename T>
-struct Left {
-  float upper[8];
-  float lower[8];
-};
+METAL_FUNC int right_column(uint lane) {
+  return 2 * tile_quad(lane);
+}
+
+METAL_FUNC int right_chunk(uint lane) {
+  return tile_row(lane) >> 1;
+}
 
 template <typename T>
 struct Right {
@@ -91,26 +91,11 @@ struct Right {
 };
 
 template <typename T>
-METAL_FUNC Left<T> make_left(const thread float* upper, const thread float* lower) {
-  Left<T> left;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    left.upper[i] = upper[i];
-    left.lower[i] = lower[i];
-  }
-  return left;
-}
-
-// Column n of the Right is the four chunks that start at chunk `first + n * stride` of `words`.
-template <typename T, typename P>
-METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
-  const int row = tile_row(lane);
+METAL_FUNC Right<T> make_right(const thread Eight<T>* columns, uint lane) {
   Right<T> right;
-  UNROLL for (int n = 0; n < 2; ++n) {
-    float column[8];
-    load_chunk<T>(words, first + (2 * tile_quad(lane) + n) * stride + (row >> 1), column);
-    UNROLL for (int j = 0; j < 4; ++j) {
-      right.values[2 * j + n] = (row & 1) ? column[2 * j + 1] : column[2 * j];
-    }
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const thread float* v = columns[i & 1].v + (i & 6);
+    right.values[i] = (tile_row(lane) & 1) ? v[1] : v[0];
   }
   return right;
 }
@@ -134,8 +119,8 @@ METAL_FUNC void fragment_product(thread float* sums, const thread float* a, cons
 template <typename T>
 METAL_FUNC void multiply_add(
     thread Tile& tile, const thread Left<T>& left, const thread Right<T>& right) {
-  fragment_product(tile.upper, left.upper, right.values);
-  fragment_product(tile.lower, left.lower, right.values);
+  fragment_product(tile.upper, left.upper.v, right.values);
+  fragment_product(tile.lower, left.lower.v, right.values);
 }
 
 }  // namespace dsv4

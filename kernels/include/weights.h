@@ -4,7 +4,7 @@
 //   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane
 //   CODEBOOK_WORDS            the size of its lookup table, or 0
 //   Span, fetch(row, s)       the loads for span s, apart from the arithmetic so they can run ahead
-//   decode(span, j, table, out)   chunk j, 0..3, of the span; j is known at compile time
+//   decode<T>(span, j, table)   chunk j, 0..3, of the span; j is known at compile time
 
 namespace dsv4 {
 
@@ -63,9 +63,11 @@ struct Dense {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    float out[8];
     UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<S>::at(span.words, 8 * j + i);
+    return Eight<T>::of(out);
   }
 };
 
@@ -81,13 +83,15 @@ struct Microscaled {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    float out[8];
     if (BITS == 4) {
       decode_e2m1(span.words[j], span.scale, out);
     } else {
       decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
     }
+    return Eight<T>::of(out);
   }
 };
 
@@ -108,14 +112,16 @@ struct Affine {
     return span;
   }
 
-  static METAL_FUNC void decode(
-      const thread Span& span, int j, const threadgroup uint4*, thread float* out) {
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    float out[8];
     UNROLL for (int i = 0; i < 8; ++i) {
       const int word = (8 * j + i) * BITS / 32, shift = (8 * j + i) * BITS % 32;
       uint code = span.words[word] >> shift;
       if (shift + BITS > 32) code |= span.words[(word + 1) % BITS] << ((32 - shift) & 31);
       out[i] = metal::fma(float(code & ((1u << BITS) - 1u)), span.scale, span.bias);
     }
+    return Eight<T>::of(out);
   }
 };
 

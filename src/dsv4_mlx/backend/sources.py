@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 _BODY_MARK = "// ---- kernel body ----\n"
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _COMMENT = re.compile(r"[ \t]*//.*")
+_INDENT = re.compile(r"^ +| +(?=\\$)", re.MULTILINE)
+_PARAGRAPH = re.compile(r"\n\n+(?=\S)")
+_DEFINED = re.compile(
+    r"^(?:struct (\w+)|typedef .* (\w+);|#define (\w+)|METAL_FUNC [^(]*?(\w+)\()", re.MULTILINE
+)
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+ \w+\[)")
 _ADDRESS_SPACE = re.compile(r"\b(?:device|constant|threadgroup|thread) ")
 
@@ -30,7 +38,7 @@ def _read(path: str, seen: set[str]) -> str:
 
 @cache
 def prelude(platform: str) -> str:
-    return _read(f"include/{platform}.h", set())
+    return _COMMENT.sub("", _read(f"include/{platform}.h", set()))
 
 
 @cache
@@ -40,9 +48,50 @@ def kernel(name: str) -> tuple[str, str]:
     Comments go, because MLX adds an argument for any attribute name that it finds in the body.
     """
     header, body = _read(f"{name}.metal", set()).split(_BODY_MARK)
-    return _COMMENT.sub("", header), _COMMENT.sub("", body)
+    return _COMMENT.sub("", header), squeeze(_COMMENT.sub("", body))
+
+
+def needed(header: str, body: str) -> str:
+    """`header` without the definitions that `body` does not reach.
+
+    MLX hashes a kernel's whole source at every launch, so each kilobyte slows decode. A definition
+    is a paragraph that starts in the first column.
+    """
+    paragraphs = _PARAGRAPH.split(header)
+    defines = [{"".join(names) for names in _DEFINED.findall(text)} for text in paragraphs]
+    kept = {n for n, names in enumerate(defines) if not names}
+    while True:
+        words = set(re.findall(r"\w+", body + "\n".join(paragraphs[n] for n in kept)))
+        reached = kept | {n for n, names in enumerate(defines) if names & words}
+        if reached == kept:
+            return squeeze("\n".join(paragraphs[n] for n in sorted(kept)) + "\n")
+        kept = reached
+
+
+def squeeze(text: str) -> str:
+    """`text` without indentation and blank lines."""
+    return re.sub(r"\n\n+", "\n", _INDENT.sub("", text))
 
 
 def to_cuda(text: str) -> str:
     """Drop Metal's address spaces. Macros cannot: CUDA's own headers use the same words."""
     return _ADDRESS_SPACE.sub("", _THREADGROUP_ARRAY.sub(r"__shared__ __align__(16) \1", text))
+
+
+def by_reference(text: str) -> str:
+    """An `#include` of a file that holds `text`, which spares MLX hashing it at every launch.
+
+    Only CUDA's compiler reads files. Without a cache folder to write to, this is `text` itself.
+    """
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        path = home.resolve() / "dsv4-mlx" / "cuda" / f"{sha256(text.encode()).hexdigest()[:24]}.h"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
+            file.write(text)
+        os.replace(file.name, path)
+    except (OSError, RuntimeError):
+        return text
+    # MLX passes the shapes that the text it is given names.
+    shapes = " ".join(sorted(set(re.findall(r"\w+_shape", text))))
+    return f'#include "{path}"\n// {shapes}\n'

@@ -23,6 +23,8 @@ class Tiles:
     """Heads that share one pass over the rows at prefill."""
     matmul_tokens: int
     """Tokens that share one decoding of the weights."""
+    tiled_from: int
+    """From this many tokens on, a matrix-vector product runs on matrix tiles."""
 
 
 @dataclass(eq=False)
@@ -85,12 +87,13 @@ class Target:
         for macro, value in macros:
             text = value if isinstance(value, str) else f"{float(value)!r}f"
             body = f"#define {macro} {text}\n{body}"
-        header = sources.prelude(self.platform) + header
+        header = sources.needed(sources.prelude(self.platform) + header, body)
         if self.platform == "cuda":
             header, body = sources.to_cuda(header), sources.to_cuda(body)
             # MLX writes the signature, so launch bounds have to ride on its `__global__`.
             header += "#undef __global__\n#define __global__ __attribute__((global)) "
             header += f"__launch_bounds__({simds * SIMD}, {resident})\n"
+            header, body = sources.by_reference(header), sources.by_reference(body)
         build = self.builder or getattr(mx.fast, f"{self.platform}_kernel")
         # MLX tells kernels apart by name, and macros are not part of the name that it makes.
         unique = f"dsv4_{name}_{zlib.crc32((header + body).encode()):08x}"
@@ -104,8 +107,9 @@ class Target:
         return kernel
 
 
-METAL = Target("metal", Tiles(attention_heads=16, matmul_tokens=32), tuned_matmuls=True)
-CUDA = Target("cuda", Tiles(attention_heads=32, matmul_tokens=64), tuned_matmuls=False)
+# Apple's tiles run on the ordinary ALUs, so filling one of their eight columns wastes the rest.
+METAL = Target("metal", Tiles(16, 32, tiled_from=2), tuned_matmuls=True)
+CUDA = Target("cuda", Tiles(32, 64, tiled_from=1), tuned_matmuls=False)
 
 
 def available() -> Target | None:

@@ -73,7 +73,7 @@ class LayerCache(Entry):
         """`[batch, tokens, k]`: the compressed rows whose keys score best; -1 for none."""
         keys, ratio, run = self.layout.keys, self.layout.ratio, step.backend.run
         assert keys is not None
-        batch, tokens, heads, _ = q.shape
+        batch, tokens, heads = weights.shape
         q = run(IndexQueries(keys, heads), q, step.turns(rope))
         count = max(-(-step.extents[ratio].visible // KEY_BLOCK), 1) * KEY_BLOCK
         block = max(1, _SCORES_PER_DISPATCH // (batch * count))
@@ -99,7 +99,7 @@ class LayerCache(Entry):
         if layout.ratio:
             extent = step.extents[layout.ratio].visible
             seen = Seen(window.ring, window.fresh, self.arrays["rows"], extent, picks)
-        batch, tokens, heads, _ = q.shape
+        (batch, tokens, _), heads = q.shape, sinks.size
         picked = 0 if picks is None else picks.shape[-1]
         split = batch * tokens < SPLIT_BELOW
         op = Attend(layout.rows, heads, layout.window, layout.ratio, picked, layout.eps, split)

@@ -37,10 +37,9 @@ class Indexer(nn.Module):
         self.wq_b = nn.Linear(config.q_lora_rank, heads * width, bias=False)
         self.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
         self.compressor = Compressor(config, plan, width, into="keys")
-        self.rope, self.heads, self.topk = plan.rope, heads, config.index_topk
+        self.rope, self.topk = plan.rope, config.index_topk
 
     def __call__(self, q: mx.array, weights: mx.array, step: Step, cache: LayerCache) -> mx.array:
-        q = mx.unflatten(q, -1, (self.heads, -1))
         return cache.select(step, self.rope, q, weights, self.topk)
 
 
@@ -59,7 +58,7 @@ class Attention(nn.Module):
         self.wo_b = nn.Linear(groups * config.o_lora_rank, hidden, bias=False)
         self.compressor = Compressor(config, plan, width, into="rows") if plan.ratio else None
         self.indexer = Indexer(config, plan) if plan.indexed else None
-        self.rope, self.heads, self.groups = plan.rope, heads, groups
+        self.rope, self.groups = plan.rope, groups
 
     def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
@@ -78,7 +77,6 @@ class Attention(nn.Module):
             compressor(pooled[2 * n], pooled[2 * n + 1], step, cache)
         picks = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
 
-        q = mx.unflatten(q, -1, (self.heads, -1))
         out = cache.attend(step, self.rope, q, self.attn_sink, window, picks)
-        out = project_groups(backend, out.reshape(step.tokens.size, self.groups, -1), self.wo_a)
-        return project(backend, mx.unflatten(out, 0, x.shape[:2]), [self.wo_b])[0]
+        out = project_groups(backend, out, self.wo_a, self.groups)
+        return project(backend, out, [self.wo_b])[0]

@@ -40,7 +40,7 @@ class Router(nn.Module):
         self.settings = partial(Route, experts, used, plan.hashed, config.routed_scaling_factor)
 
     def __call__(self, x: mx.array, ids: mx.array, backend: Backend) -> tuple[mx.array, mx.array]:
-        """`[tokens, hidden]` and token ids -> the chosen experts and their weights."""
+        """`[batch, tokens, hidden]` and token ids -> the chosen experts and their weights."""
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
         (logits,) = ops.project(backend, x, [matrix], [mx.float32])
         op = self.settings(few=ids.size < 8)
@@ -77,25 +77,27 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
-        rows, ids, block = x.flatten(0, 1), step.tokens.flatten(), _MAX_PAIRS // self.used
-        parts = []
-        for start in range(0, ids.size, block):
-            part = rows[start : start + block]
-            chosen, weights = self.gate(part, ids[start : start + block], step.backend)
-            parts.append(self._mix(part, chosen, weights, step.backend))
-        return mx.concatenate(parts).reshape(x.shape)
+        chosen, weights = self.gate(x, step.tokens, step.backend)
+        return self._mix(x, chosen, weights, step.backend)
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
         routed = self.experts.on_kernels(backend, x.dtype)
         shared = self.shared_experts.on_kernels(backend, x.dtype)
-        few = x.shape[0] <= MAX_TOKENS and not (self.experts.adapted or self.shared_experts.adapted)
+        adapted = self.experts.adapted or self.shared_experts.adapted
+        few = chosen.size <= MAX_TOKENS * self.used and not adapted
         if few and all(len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)):
             up, down = ((routed[n].format, shared[n].format) for n in (0, 2))
-            sizes = (x.shape[1], shared[0].rows, self.used)
+            sizes = (x.shape[-1], shared[0].rows, self.used)
             op = FewExperts(up, down, x.dtype, *sizes, self.limit, few=chosen.size < 8)
             return backend.run(op, x, chosen, weights, routed, shared)
-        each = self._routed(x, chosen, backend, ordered=bool(routed) or chosen.size >= _SORT_FROM)
-        return _weighted_sum(each, weights, self._shared(x, backend))
+        rows, ids, block = x.flatten(0, -2), chosen.flatten(0, -2), _MAX_PAIRS // self.used
+        ordered = bool(routed) or chosen.size >= _SORT_FROM
+        each = [
+            self._routed(rows[start : start + block], ids[start : start + block], backend, ordered)
+            for start in range(0, rows.shape[0], block)
+        ]
+        outputs = mx.split(mx.concatenate(each).reshape(*x.shape[:-1], -1), self.used, axis=-1)
+        return _weighted_sum(outputs, mx.split(weights, self.used, -1), self._shared(x, backend))
 
     def _routed(self, x: mx.array, chosen: mx.array, backend: Backend, ordered: bool) -> mx.array:
         """`[tokens, used, hidden]`. Sorting by expert lets its tokens share one read of it."""
@@ -116,9 +118,18 @@ class MoE(nn.Module):
         return project(backend, _activate(gate, up, self.limit), [w.w2])[0]
 
 
+def _fused(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """One pass over memory on a GPU. On the CPU, compiling would cost more than it saves."""
+    compiled = mx.compile(function, shapeless=True)
+    return lambda *args: (compiled if mx.default_device().type == mx.gpu else function)(*args)
+
+
+@_fused
 def _activate(gate: mx.array, up: mx.array, limit: float) -> mx.array:
     return swiglu(gate, up, limit).astype(gate.dtype)
 
 
-def _weighted_sum(each: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
-    return ((each * weights[..., None]).sum(axis=1) + shared).astype(shared.dtype)
+@_fused
+def _weighted_sum(outputs: list[mx.array], weights: list[mx.array], shared: mx.array) -> mx.array:
+    terms = (output * weight for output, weight in zip(outputs, weights, strict=True))
+    return sum(terms, shared).astype(shared.dtype)

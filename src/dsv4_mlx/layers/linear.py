@@ -135,12 +135,18 @@ def project(
     ]
 
 
-def project_groups(backend: Backend, x: mx.array, stack: nn.Module) -> mx.array:
-    """`x: [tokens, groups, columns]`, each group by its matrix -> `[tokens, groups * rows]`."""
-    if (matrix := matrix_of(base_of(stack))) is not None:
-        return adapters.adapted_groups(stack, x, ops.project_groups(backend, x, matrix))
-    by_group = stack(x.swapaxes(0, 1), mx.arange(x.shape[1]))
-    return by_group.swapaxes(0, 1).flatten(1).astype(x.dtype)
+def project_groups(backend: Backend, x: mx.array, stack: nn.Module, groups: int) -> mx.array:
+    """`x: [..., groups * columns]`, each group by its matrix -> `[..., groups * rows]`."""
+    matrix = matrix_of(base_of(stack))
+    if matrix is not None and base_of(stack) is stack:
+        return ops.project_groups(backend, x, matrix)
+    grouped = x.reshape(-1, groups, x.shape[-1] // groups)
+    if matrix is not None:
+        base = ops.project_groups(backend, grouped.flatten(1), matrix)
+        out = adapters.adapted_groups(stack, grouped, base)
+    else:
+        out = stack(grouped.swapaxes(0, 1), mx.arange(groups)).swapaxes(0, 1).astype(x.dtype)
+    return out.reshape(*x.shape[:-1], -1)
 
 
 def project_experts(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -25,10 +27,28 @@ class CompiledSteps:
     """One graph for each shape of step and each set of groups that it can complete.
 
     Offsets are arrays and buffers have room to spare, so a graph serves until a buffer grows.
+
+    The weights are constants of the graphs: as inputs they would take a fifth of the host's time.
+    So the graphs go when a weight or a module is replaced. An edit in place cannot be seen, and
+    takes effect with the next prompt.
     """
 
     def __init__(self) -> None:
         self._graphs: dict[Any, Graph] = {}
+        self._containers: list[Iterable[Any]] = []
+        self._contents: list[Any] = []
+
+    def forget(self) -> None:
+        self._graphs, self._containers, self._contents = {}, [], []
+
+    def _follow(self, model: Model) -> None:
+        contents = list(chain.from_iterable(self._containers))
+        if len(contents) == len(self._contents) > 0 and all(map(is_, contents, self._contents)):
+            return
+        self.forget()
+        # Views, which show later changes to their modules.
+        self._containers = [model.layers, *(module.values() for module in model.modules())]
+        self._contents = list(chain.from_iterable(self._containers))
 
     def run(
         self,
@@ -39,6 +59,7 @@ class CompiledSteps:
         cache: list[LayerCache],
     ) -> tuple[mx.array, mx.array]:
         """What `model.forward` gives."""
+        self._follow(model)
         capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.ratio}
         extents = extents_of(offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
@@ -70,5 +91,4 @@ def _compile(model: Model, capacity: dict[int, int]) -> Graph:
         logits, features = model.forward(at, cache)
         return logits, features, [entry.arrays for entry in cache]
 
-    # The weights are inputs, not constants, so that the graph follows any change to them.
-    return mx.compile(step, inputs=model)
+    return mx.compile(step)

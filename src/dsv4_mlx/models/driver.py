@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 import numpy as np
 
-from ..backend import Backend
 from ..cache import LayerCache, Layout, Step, snapshots
 from ..cache.history import History
 from ..cache.step import Mark
@@ -44,7 +43,8 @@ class Driver:
             return model.forward(*differentiable_pass(model, tokens))
         cache = model.make_cache() if cache is None else cache
         if any(history.stale for history in self._check(model, cache, tokens.shape[0])):
-            self._catch_up(model, cache)
+            with model.backend.replaying():
+                self._catch_up(model, cache)
         size = max(1, CHUNK // tokens.shape[0])
         if tokens.shape[1] <= size:
             return self._chunk(model, tokens, cache)
@@ -69,7 +69,10 @@ class Driver:
             for row, history in enumerate(before)
             for position in history.due(lengths[row])
         ]
-        if model.backend.compiles and tokens.size <= MAX_TOKENS and count <= RING_SLACK:
+        decoding = tokens.size <= MAX_TOKENS and count <= RING_SLACK
+        if count > MAX_TOKENS or not any(offsets):
+            self._compiled.forget()
+        if model.backend.compiles and decoding:
             logits, features = self._compiled.run(model, tokens, offsets, lengths, work)
         else:
             step = Step.at(model.backend, tokens, offsets, lengths)
@@ -142,7 +145,7 @@ def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[Laye
     cache = [LayerCache(model.layout(layer).differentiable()) for layer in model.layers]
     for entry in cache:
         entry.reserve(batch, count, growth=4 * KEY_BLOCK)
-    return Step.at(Backend(), tokens, [0] * batch, [count] * batch), cache
+    return Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch), cache
 
 
 def _checked(tokens: Any) -> mx.array:

@@ -1,6 +1,6 @@
 """Mixed attention: one softmax over the window, the compressed rows and the sink.
 
-    q      [batch, tokens, heads, width]   the output of `wq_b`: not yet normed or turned
+    q      [batch, tokens, heads * width]  the output of `wq_b`: not yet normed or turned
     turns  [batch, tokens, 64]
     sinks  [heads]                         float32
     seen   the rows, in their stored format; each is both key and value of every head
@@ -27,6 +27,8 @@ SPLIT_BELOW = 32
 
 _ROWS_PER_PASS = 32
 _MAX_PARTS = 32
+_SPLIT_GROUPS = 128
+"""Threadgroups that split attention aims for: about one for each core of a large GPU."""
 _PRODUCTS_PER_DISPATCH = 1 << 28
 """Tokens x heads x rows in one dispatch, since macOS kills a long one."""
 _REFERENCE_TOKENS = 128
@@ -66,7 +68,7 @@ class Attend(Op):
         Weights are `[batch, tokens, heads, n]` for the window, the compressed rows if there are
         any, and last the sink. Rows are `[batch, 1 or tokens, n, width]`.
         """
-        batch = q.shape[0]
+        batch, q = q.shape[0], q.reshape(*q.shape[:2], self.heads, -1)
         query = rotate(rms(q[:, at], None, self.eps), turns[:, at, None]) * self.rows.width**-0.5
         now = positions(cursor, batch, at.start, at.stop)[..., None]
         then = positions(cursor, batch, at.start - self.window + 1, at.stop)
@@ -98,7 +100,7 @@ class Attend(Op):
             weights, rows = self.weights(q, turns, sinks, seen, cursor, at)
             first, *rest = map(_times, weights, rows)
             blocks.append(rotate(sum(rest, first), turns[:, at, None], inverse=True))
-        return mx.concatenate(blocks, axis=1).astype(q.dtype)
+        return mx.concatenate(blocks, axis=1).astype(q.dtype).reshape(q.shape)
 
     def kernel(
         self,
@@ -109,9 +111,10 @@ class Attend(Op):
         seen: Seen,
         cursor: mx.array,
     ) -> mx.array:
+        (batch, tokens, _), width = q.shape, self.rows.width
         if spare := -self.heads % 8:
-            q, sinks = mx.pad(q, [(0, 0), (0, 0), (0, spare), (0, 0)]), mx.pad(sinks, (0, spare))
-        batch, tokens, heads, _ = q.shape
+            q, sinks = mx.pad(q, [(0, 0), (0, 0), (0, spare * width)]), mx.pad(sinks, (0, spare))
+        heads = sinks.size
         rows = self.window + (self.picked or seen.extent)
         block = max(1, _PRODUCTS_PER_DISPATCH // (batch * heads * rows))
         blocks = []
@@ -121,7 +124,7 @@ class Attend(Op):
             upto = seen._replace(fresh=seen.fresh[:, : at.stop], picks=picks)
             blocks.append(self._launch(target, q[:, at], turns[:, at], sinks, upto, cursor))
         out = blocks[0] if len(blocks) == 1 else mx.concatenate(blocks, axis=1)
-        return out[:, :, : self.heads] if spare else out
+        return out[:, :, : self.heads * width] if spare else out
 
     def _launch(
         self,
@@ -133,11 +136,12 @@ class Attend(Op):
         cursor: mx.array,
     ) -> mx.array:
         """Attend for the last `q.shape[1]` tokens of `seen.fresh`."""
-        batch, tokens, heads, width = q.shape
+        (batch, tokens, _), heads, width = q.shape, sinks.size, self.rows.width
         widest = 16 if self.split or q.dtype.size > 2 else target.tiles.attention_heads
         block = next(n for n in (32, 16, 8) if n <= widest and heads % n == 0)
         passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or seen.extent))
-        parts = min(passes, _MAX_PARTS) if self.split else 1
+        wanted = -(-_SPLIT_GROUPS // (batch * tokens * heads // block))
+        parts = min(passes, wanted, _MAX_PARTS) if self.split else 1
         inputs = {"q": q, "turns": turns, "sinks": sinks, "ring": seen.ring, "fresh": seen.fresh}
         # A layer without compressed rows binds the ring in their place and never reads it.
         inputs["compressed"] = seen.ring if seen.compressed is None else seen.compressed
@@ -199,7 +203,7 @@ class Attend(Op):
                 count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio
             )
             seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
-        q = draw.normal(batch, tokens, self.heads, self.rows.width, dtype=self.rows.dtype, std=3)
+        q = draw.normal(batch, tokens, self.heads * self.rows.width, dtype=self.rows.dtype, std=3)
         return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor
 
 

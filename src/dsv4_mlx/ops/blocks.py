@@ -131,9 +131,9 @@ def _grid(name: str) -> np.ndarray:
 
 @cache
 def _codebook(name: str) -> mx.array:
-    # Adding the kernels' offset on the GPU also moves the table out of host memory.
-    grid = mx.array(_grid(name))
-    words = (grid + 64).reshape(-1).view(mx.uint32)
+    # On CUDA, an array that the GPU wrote stays there; one from the host may migrate.
+    grid = mx.array(_grid(name).reshape(-1).view(np.uint32))
+    words = grid | grid
     mx.eval(words)
     return words
 

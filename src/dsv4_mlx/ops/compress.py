@@ -94,32 +94,26 @@ class Compress(Op):
     ) -> tuple[mx.array, mx.array]:
         batch, groups, _ = turns.shape
         length, dtype = self.rows.stored
-        inputs = {"values": values, "gates": gates, "ape": ape, "norm": norm, "ring": ring}
-        outputs = {"next_ring": (ring.shape, ring.dtype)}
-        # Metal cannot bind an empty buffer. With no group to pool, only the ring is made.
-        inputs |= {"cursor": cursor, "turns": turns if self.closes else norm}
-        if self.closes:
-            outputs["rows"] = ((batch, groups, length), dtype)
-        ring, *rows = target.launch(
+        slots = ring.shape[1]
+        inputs = {"values": values, "gates": gates, "ring": ring, "cursor": cursor}
+        next_ring = {"next_ring": (ring.shape, ring.dtype)}
+        grid = (-(-(groups + slots) // _SIMDS), batch, 1)
+        if not self.closes:
+            template = {"CHANNELS": ring.shape[3], "SLOTS": slots}
+            (ring,) = target.launch(
+                "compress_wait", inputs, next_ring, groups=grid, simds=_SIMDS, template=template
+            )
+            return self.rows.zeros(batch, 0), ring
+        rows, ring = target.launch(
             "compress",
-            inputs,
-            outputs,
-            groups=(-(-(groups + ring.shape[1]) // _SIMDS), batch, 1),
+            inputs | {"ape": ape, "norm": norm, "turns": turns},
+            {"rows": ((batch, groups, length), dtype), **next_ring},
+            groups=grid,
             simds=_SIMDS,
-            template={
-                "T": self.rows.dtype,
-                "RATIO": self.ratio,
-                "SPAN": self.span,
-                "SLOTS": ring.shape[1],
-            },
-            defines={
-                "ROWS": self.rows.kernel_type,
-                "NORM_EPS": self.eps,
-                "GROUPS": "turns_shape[1]" if self.closes else "0",
-                "OUT": "(device uchar*)" + ("rows" if self.closes else "next_ring"),
-            },
+            template={"T": self.rows.dtype, "RATIO": self.ratio, "SPAN": self.span, "SLOTS": slots},
+            defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
         )
-        return rows[0] if rows else self.rows.zeros(batch, 0), ring
+        return rows, ring
 
     def unsupported(self) -> str | None:
         wrong = isinstance(self.rows, Fp4Keys) and self.rows.width != 128

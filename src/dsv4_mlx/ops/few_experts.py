@@ -1,10 +1,10 @@
 """The experts of a few tokens, routed and shared, in two launches.
 
-x        [tokens, width]
-chosen   int32 [tokens, used], and weights float32 [tokens, used]
+x        [..., width]
+chosen   int32 [..., used], and weights float32 [..., used]
 routed   w1, w3 and w2, stacked over experts; w1 and w3 share a format
 shared   w1, w3 and w2 of the shared expert, likewise
-->       [tokens, width]
+->       [..., width]
 """
 
 from __future__ import annotations
@@ -55,8 +55,10 @@ class FewExperts(Op):
             hidden = swiglu(exact_product(x, w[0], ids), exact_product(x, w[1], ids), self.limit)
             return exact_product(hidden.astype(self.dtype), w[2], ids)
 
-        each = expert(mx.repeat(x, self.used, axis=0), routed, chosen.flatten())
-        total = (each.reshape(*chosen.shape, -1) * weights[..., None]).sum(axis=1)
+        each = expert(
+            mx.repeat(x.reshape(-1, self.width), self.used, axis=0), routed, chosen.flatten()
+        )
+        total = (each.reshape(*chosen.shape, -1) * weights[..., None]).sum(axis=-2)
         return (total + expert(x, shared, None)).astype(self.dtype)
 
     def kernel(
@@ -68,8 +70,9 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
-        tokens = x.shape[0]
+        tokens = x.size // self.width
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
+        sizes["TILED"] = target.tiles.tiled_from == 1
         inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
         (hidden,) = target.launch(
             "experts_up",

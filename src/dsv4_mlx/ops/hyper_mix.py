@@ -41,8 +41,9 @@ class Streams(NamedTuple):
     def of(cls, values: mx.array) -> Streams:
         """Streams with nothing to write."""
         *tokens, copies, width = values.shape
-        keep = mx.broadcast_to(mx.eye(copies + 1, copies, k=-1), (*tokens, copies + 1, copies))
-        return cls(values, mx.zeros((*tokens, width), values.dtype), keep)
+        keep = (mx.arange(-1, copies)[:, None] == mx.arange(copies)).astype(mx.float32)
+        mix = mx.broadcast_to(keep, (*tokens, copies + 1, copies))
+        return cls(values, mx.zeros((*tokens, width), values.dtype), mix)
 
     def written(self) -> mx.array:
         sources = [self.update, *(self.values[:, :, j] for j in range(self.values.shape[2]))]

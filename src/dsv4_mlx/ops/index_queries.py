@@ -1,8 +1,8 @@
 """The indexer's queries: turned, then rounded as its keys are.
 
-q      [batch, tokens, heads, width]   the output of `indexer.wq_b`
+q      [batch, tokens, heads * width]  the output of `indexer.wq_b`
 turns  [batch, tokens, 64]
-->     the same shape and type as q; FP4 values are exact in bfloat16
+->     [batch, tokens, heads, width]   in the type of q; FP4 values are exact in bfloat16
 """
 
 from __future__ import annotations
@@ -26,15 +26,16 @@ class IndexQueries(Op):
     heads: int
 
     def reference(self, q: mx.array, turns: mx.array) -> mx.array:
-        turned = self.keys.basis(rotate(q.astype(mx.float32), turns[:, :, None]))
+        heads = q.reshape(*q.shape[:2], self.heads, -1).astype(mx.float32)
+        turned = self.keys.basis(rotate(heads, turns[:, :, None]))
         return self.keys.unpack(self.keys.pack(turned)).astype(q.dtype)
 
     def kernel(self, target: Target, q: mx.array, turns: mx.array) -> mx.array:
-        batch, tokens, heads, _ = q.shape
+        (batch, tokens, _), heads = q.shape, self.heads
         return target.launch(
             "index_queries",
             {"q": q, "turns": turns},
-            {"out": (q.shape, q.dtype)},
+            {"out": ((batch, tokens, heads, self.keys.width), q.dtype)},
             groups=(batch * tokens, -(-heads // (2 * _SIMDS)), 1),
             simds=_SIMDS,
             template={"T": q.dtype, "HEADS": heads},
@@ -46,5 +47,5 @@ class IndexQueries(Op):
 
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, shape = Draw(), (size.batch, size.tokens)
-        q = draw.normal(*shape, self.heads, self.keys.width, dtype=self.keys.dtype)
+        q = draw.normal(*shape, self.heads * self.keys.width, dtype=self.keys.dtype)
         return q, draw.turns(*shape)

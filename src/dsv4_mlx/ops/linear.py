@@ -90,12 +90,14 @@ def dequantize(backend: Backend, matrix: Matrix, dtype: mx.Dtype, columns: int) 
 
 
 def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
-    """`x: [tokens, groups, columns]`, each group by its matrix -> `[tokens, groups * rows]`."""
-    tokens, groups, columns = x.shape
+    """`x: [..., groups * columns]`, each group by its matrix -> `[..., groups * rows]`."""
+    leading, groups = x.shape[:-1], stack.planes[0].shape[0]
+    tokens, columns = math.prod(leading), x.shape[-1] // groups
     kernel = on_kernel(backend, stack, x.dtype, x.dtype)
     if kernel and tokens <= MAX_TOKENS:
         op = MatVec((stack.format,), (x.dtype,), x.dtype, columns, tokens, groups)
         return backend.run(op, x, [stack], None)[0]
+    x = x.reshape(tokens, groups, columns)
     by_group = x.swapaxes(0, 1)
     if not kernel and stack.format.native(x.dtype) and _worth_native(tokens):
         out = native_product(by_group, stack)
@@ -105,7 +107,7 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
         out = mx.stack(
             [_product(backend, x[:, g], stack.select(g), x.dtype) for g in range(groups)]
         )
-    return out.swapaxes(0, 1).flatten(1)
+    return out.swapaxes(0, 1).reshape(*leading, -1)
 
 
 def project_experts(

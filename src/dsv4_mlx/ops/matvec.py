@@ -1,6 +1,6 @@
 """A few tokens times several matrices that share an input, in one launch.
 
-x         [..., columns], or [..., groups, columns] for a stack with one matrix per group
+x         [..., columns], or [..., groups * columns] for a stack with one matrix per group
 matrices  any mix of formats
 norm      [columns], if x is to be RMS-normed first
 ->        one [..., rows] per matrix; groups are concatenated
@@ -22,7 +22,7 @@ from .rope import rms
 
 MAX_TOKENS = 8
 ROW_BLOCK = 16
-"""Rows that one threadgroup computes; its SIMD groups share out the columns."""
+"""Rows in a tile. A threadgroup computes a few tiles; its SIMD groups share out the columns."""
 
 
 def simds_for(columns: int) -> int:
@@ -61,6 +61,7 @@ class MatVec(Op):
         if self.norm_eps is not None:
             x = rms(x, norm, self.norm_eps)
         if self.groups:
+            x = mx.unflatten(x, -1, (self.groups, -1))
             parts = [exact_product(x[..., g, :], matrices[0].select(g)) for g in range(self.groups)]
             return [mx.concatenate(parts, axis=-1).astype(self.results[0])]
         return [exact_product(x, m).astype(r) for m, r in zip(matrices, self.results, strict=True)]
@@ -68,7 +69,7 @@ class MatVec(Op):
     def kernel(
         self, target: Target, x: mx.array, matrices: Sequence[Matrix], norm: mx.array | None
     ) -> list[mx.array]:
-        leading, stack = x.shape[: -2 if self.groups else -1], max(self.groups, 1)
+        leading, stack = x.shape[:-1], max(self.groups, 1)
         formats = list(dict.fromkeys(self.formats))
         inputs, books, table = bind_codebooks(*formats)
         inputs["x"] = x
@@ -82,16 +83,21 @@ class MatVec(Op):
             rows = f"m{n}w_shape[{int(self.groups > 0)}]"
             entries.append(f"X({n}, {formats.index(matrix.format)}, {expression}, {rows}, out{n})")
         decoders = [f"X({n}, {books[n]}, {f.kernel_type})" for n, f in enumerate(formats)]
+        # Short rows come in pairs of tiles, which share the work of reading x.
+        tiles = 2 if self.columns <= 2048 else 1
+        blocks = sum(-(-matrix.rows // (ROW_BLOCK * tiles)) for matrix in matrices)
         return target.launch(
             "matvec",
             inputs,
             outputs,
-            groups=(sum(-(-matrix.rows // ROW_BLOCK) for matrix in matrices), stack, 1),
+            groups=(blocks, stack, 1),
             simds=simds_for(self.columns),
             template={
                 "T": self.dtype,
                 "COLUMNS": self.columns,
                 "TOKENS": self.tokens,
+                "TILES": tiles,
+                "TILED": self.tokens >= target.tiles.tiled_from,
                 "STACK": stack,
                 "TABLE": table,
                 "NORMED": norm is not None,
@@ -113,5 +119,5 @@ class MatVec(Op):
             random_matrix(format, draw, *stack, size.rows + 8 * n, self.columns)
             for n, format in enumerate(self.formats)
         ]
-        x = draw.normal(self.tokens, *stack, self.columns, dtype=self.dtype)
+        x = draw.normal(self.tokens, max(self.groups, 1) * self.columns, dtype=self.dtype)
         return x, matrices, None if self.norm_eps is None else draw.gains(self.columns)

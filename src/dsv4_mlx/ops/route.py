@@ -1,10 +1,10 @@
 """The router: which experts each token uses, and how much of each.
 
-logits  float32 [tokens, experts]
+logits  float32 [..., experts]
 guide   float32 [experts], a bias on the choice alone; or, if `hashed`, the table of choices
         int32 [vocabulary, used]
-ids     [tokens], the token ids
-->      chosen int32 [tokens, used] and weights float32 [tokens, used]
+ids     [...], the token ids
+->      chosen int32 [..., used] and weights float32 [..., used]
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Route(Op):
             chosen = guide[ids]
         else:
             ranked = mx.argsort(mx.stop_gradient(-(scores + guide)), axis=-1)
-            chosen = ranked[:, : self.used].astype(mx.int32)
+            chosen = ranked[..., : self.used].astype(mx.int32)
         chosen = mx.stop_gradient(chosen)
         weights = mx.take_along_axis(scores, chosen, axis=-1)
         return chosen, self.scale * weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
@@ -43,13 +43,13 @@ class Route(Op):
     def kernel(
         self, target: Target, logits: mx.array, guide: mx.array, ids: mx.array
     ) -> list[mx.array]:
-        shape = (logits.shape[0], self.used)
+        shape = (*ids.shape, self.used)
         return target.launch(
             "route",
             {"logits": logits, "guide": guide, "ids": ids},
             {"chosen": (shape, mx.int32), "weights": (shape, mx.float32)},
-            groups=(logits.shape[0], 1, 1),
-            simds=1,
+            groups=(ids.size, 1, 1),
+            simds=min(-(-self.experts // 32), 8),
             template={"EXPERTS": self.experts, "USED": self.used, "HASHED": self.hashed},
             defines={"SCALE": self.scale},
         )

@@ -1,0 +1,10 @@
+// The compressor in a step that completes no group, as most decode steps do: it only keeps its
+// inputs. See ops/compress.py.
+
+#include "include/open_groups.h"
+
+// ---- kernel body ----
+const int slot = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
+if (slot >= SLOTS) return;
+dsv4::fill_slot<CHANNELS, SLOTS>(values, gates, values_shape[1], ring, next_ring, cursor,
+                                 threadgroup_position_in_grid.y, slot, thread_index_in_simdgroup);
