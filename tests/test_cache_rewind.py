@@ -132,7 +132,7 @@ def test_nothing_makes_an_append_copy_the_rows():
     cache = filled_cache(model, 1023, batch=2)
     cache[2].reserve(2, 1 << 22)
     kept = [entry.extract(0) for entry in cache]
-    mx.eval([entry.state for entry in cache], [entry.arrays for entry in kept])
+    mx.eval([entry.state for entry in cache])
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
