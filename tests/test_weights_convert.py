@@ -20,6 +20,7 @@ from dsv4_mlx.weights import build, convert, importance, quantize
 from dsv4_mlx.weights.checkpoint import open_checkpoint
 from dsv4_mlx.weights.folder import Folder
 from dsv4_mlx.weights.output import claim
+from dsv4_mlx.weights.sources import DEMO
 from dsv4_mlx.weights.tensors import from_disk
 
 TEXT = "The café was shut.\nSo they went home,\nthe long way.\n"
@@ -107,27 +108,38 @@ def test_the_fit_beats_plain_rounding_and_follows_importance(bits, group, monkey
     rng, format = np.random.default_rng(0), Affine(bits, group, mx.bfloat16)
     values = mx.array(rng.standard_normal((3, 16, 256), np.float32))
     values[0, 0], values[0, 1] = 0.0, 0.5
-    weights = mx.array(np.exp(2 * rng.standard_normal((3, 256), np.float32)))
+    # Inputs of very different sizes, which also share a direction.
+    x = rng.standard_normal((3, 2000, 256)) + rng.standard_normal((3, 2000, 1))
+    x *= np.exp(rng.standard_normal((3, 1, 256)))
+    runs = x.reshape(3, 2000, -1, quantize.RUN)
+    moments = np.einsum("etri,etrj->erij", runs, runs, optimize=True) / 2000
     stack = Matrix(Dense(mx.float32), (values,))
     plain = Matrix(format, tuple(mx.quantize(values.astype(mx.bfloat16), **format.options)))
-    even, weighted = (quantize.requantize(stack, format, w) for w in (None, weights))
+    even, sizes_only, full = (
+        quantize.requantize(stack, format, known)
+        for known in (None, moments * np.eye(quantize.RUN), moments)
+    )
 
-    def error(matrix, weights):
-        return ((matrix.dequantize() - values).square() * weights).sum(axis=(1, 2))
+    def error(matrix, inputs):
+        return np.square(np.array(matrix.dequantize() - values) @ inputs.swapaxes(-1, -2)).sum(
+            axis=(1, 2)
+        )
 
-    assert (error(even, 1) < error(plain, 1)).all()
-    assert (error(weighted, weights[:, None]) < 0.9 * error(even, weights[:, None])).all()
-    assert mx.array_equal(weighted.dequantize()[0, :2], values[0, :2])
+    assert (error(even, np.eye(256)) < error(plain, np.eye(256))).all()
+    assert error(sizes_only, x).sum() < 0.9 * error(even, x).sum()
+    assert error(full, x).sum() < 0.9 * error(sizes_only, x).sum()
+    assert mx.array_equal(full.dequantize()[0, :2], values[0, :2])
+    assert mx.isfinite(quantize.requantize(stack, format, 0 * moments).dequantize()).all()
 
 
-def test_importance_is_the_mean_square_of_each_experts_inputs(source, monkeypatch):
+def test_importance_is_the_mean_product_of_each_experts_inputs(source, monkeypatch):
     windows, seen, route = [tiny.TOKENS[0], [5, 6, 7]], [], Router.__call__
     whole = dsv4_mlx.load_model(source, dtype="float32", backend="reference")
 
     def spy(router, x, *rest):
         chosen, weights = route(router, x, *rest)
         if router is whole.layers[2].ffn.gate:
-            seen.append((np.array(x), np.array(chosen)))
+            seen.append((np.array(x.flatten(0, -2)), np.array(chosen.flatten(0, -2))))
         return chosen, weights
 
     monkeypatch.setattr(Router, "__call__", spy)
@@ -135,12 +147,24 @@ def test_importance_is_the_mean_square_of_each_experts_inputs(source, monkeypatc
         whole(mx.array([window]), whole.make_cache())
     x, chosen = map(np.concatenate, zip(*seen, strict=True))
     model, entries = build.skeleton(open_checkpoint(Folder(source)))
-    found = importance.measure(model, entries, from_disk(source), windows)
-    for expert in range(4):
-        rows = x[(chosen == expert).any(axis=1)] ** 2
-        want = (rows.sum(axis=0) + 8 * (x**2).mean(axis=0)) / (len(rows) + 8)
-        np.testing.assert_allclose(found["layers.2.ffn.experts.w3"][expert], want, rtol=1e-4)
-    assert found["layers.0.ffn.experts.w2"].shape == (4, 256)
+    found, runs = {}, x.reshape(len(x), -1, quantize.RUN)
+    importance.measure(model, entries, from_disk(source), windows, found.__setitem__)
+    products = runs[..., None] * runs[..., None, :]
+    for expert, got in enumerate(found[importance.key_of("layers.2.ffn.experts.w3")]):
+        own = products[(chosen == expert).any(axis=1)]
+        want = (own.sum(axis=0) + 32 * products.mean(axis=0)) / (len(own) + 32)
+        np.testing.assert_allclose(got, want, atol=1e-3)
+    stacks = [e for e in entries if e.slot.routed and e.slot.path.startswith("layers.")]
+    assert sum(array.nbytes for array in found.values()) == importance.nbytes_of(stacks)
+
+
+def test_calibration_brings_the_demo_model_closer_on_its_text(tmp_path, dsv4):
+    limit, text, found = "--max-tokens=400", DEMO / "README.md", []
+    for name, flags in {"plain": [], "calibrated": [limit, "--calibrate", text]}.items():
+        dsv4("convert", "--mlx-path", tmp_path / name, "--q-bits=2", *flags)
+        command = ["eval", "--model", tmp_path / name, "--reference", DEMO, "--json", limit]
+        found.append(json.loads(dsv4(*command, "--text", text))["kl_divergence"])
+    assert 0 < found[1] < found[0]
 
 
 def test_a_stopped_conversion_resumes(source, text, two_bit, tmp_path, dsv4, monkeypatch):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZipFile
 
 import mlx.core as mx
 import numpy as np
@@ -25,6 +28,8 @@ from .quantize import requantize
 from .shards import INDEX
 from .sources import TOKENIZER_FILES
 from .tensors import TYPE_NAMES, Reader, Tensor, from_disk
+
+Moments = Mapping[str, np.ndarray]
 
 SHARD_BYTES = 4 << 30
 
@@ -85,7 +90,7 @@ def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend
     items = [_item(entry, recipe) for entry in entries]
     used = {tensor.name for entry in entries for tensor in entry.stored.tensors}
     items += [_Item([t], t) for t in checkpoint.tensors if t.name not in used]
-    refitted = sum(item.target is not None for item in items)
+    refitted = [entry for entry in entries if recipe.target(entry)]
     calibration = recipe.calibration if refitted else ()
     shards, read = _shards(items), from_disk(checkpoint.folder.path)
     made = {
@@ -97,17 +102,18 @@ def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend
     job = made | {"source": _fingerprint(checkpoint), "text": _digest(calibration)}
     with claim(path, job) as output:
         todo = {name: shard for name, shard in shards.items() if not output.has(name, _size(shard))}
-        output.require_space(sum(map(_size, todo.values())))
-        if calibration and todo and not output.has(_IMPORTANCE):
-            measured = importance.measure(model, entries, read, calibration)
-            with output.create(_IMPORTANCE) as file:
-                arrays: dict[str, Any] = {k: np.array(v) for k, v in measured.items()}
-                np.savez(file, **arrays)
-        weights = dict(np.load(path / _IMPORTANCE)) if calibration and todo else {}
-        _write_shards(output, todo, read, weights)
+        needed, calibrated = sum(map(_size, todo.values())), bool(calibration and todo)
+        if calibrated and not output.has(_IMPORTANCE):
+            output.require_space(needed + importance.nbytes_of(refitted))
+            # On disk, since it runs to gigabytes and a resumed conversion needs it again.
+            with output.create(_IMPORTANCE) as file, ZipFile(file, "w") as archive:
+                importance.measure(model, entries, read, calibration, partial(_store, archive))
+        output.require_space(needed)
+        with np.load(path / _IMPORTANCE) if calibrated else nullcontext() as moments:
+            _write_shards(output, todo, read, moments)
         _write_descriptions(output, checkpoint, shards, made)
         (path / _IMPORTANCE).unlink(missing_ok=True)
-    return Summary(sum(item.nbytes for item in items), refitted)
+    return Summary(sum(item.nbytes for item in items), len(refitted))
 
 
 def check_source(gguf: str | None) -> None:
@@ -116,6 +122,11 @@ def check_source(gguf: str | None) -> None:
             f"{gguf} is a GGUF file, whose block types an MLX folder cannot hold. "
             "Load it as it is, or convert DeepSeek's release."
         )
+
+
+def _store(archive: ZipFile, name: str, array: np.ndarray) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        np.save(member, array)
 
 
 def _item(entry: Entry, recipe: Recipe) -> _Item:
@@ -154,7 +165,7 @@ def _size(shard: list[_Item]) -> int:
 
 
 def _write_shards(
-    output: Output, shards: dict[str, list[_Item]], read: Reader, weights: dict[str, np.ndarray]
+    output: Output, shards: dict[str, list[_Item]], read: Reader, moments: Moments | None
 ) -> None:
     total = sum(item.nbytes for shard in shards.values() for item in shard)
     with byte_bar("Converting", total) as bar:
@@ -162,21 +173,21 @@ def _write_shards(
             with output.create(name) as file:
                 file.write(_header(shard))
                 for item in shard:
-                    for plane in _planes(item, read, weights):
+                    for plane in _planes(item, read, moments):
                         file.write(np.array(mx.contiguous(plane).view(mx.uint8), copy=False).data)
                     bar.update(item.nbytes)
             mx.clear_cache()
 
 
-def _planes(item: _Item, read: Reader, weights: dict[str, np.ndarray]) -> Sequence[mx.array]:
+def _planes(item: _Item, read: Reader, moments: Moments | None) -> Sequence[mx.array]:
     if isinstance(item.source, Tensor):
         # In rows, since one dimension holds at most 2 GB.
         shape = item.source.shape or (1,)
         return [read([item.source], mx.uint8, (shape[0], item.nbytes // shape[0]))]
     matrix: Matrix = item.source.read(read, require_now)
     if item.target is not None:
-        columns = mx.array(weights[item.source.slot.path]) if weights else None
-        matrix = requantize(matrix, item.target, columns)
+        inputs = None if moments is None else moments[importance.key_of(item.source.slot.path)]
+        matrix = requantize(matrix, item.target, inputs)
     return matrix.planes
 
 
