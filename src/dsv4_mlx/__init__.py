@@ -6,26 +6,43 @@ from typing import TYPE_CHECKING, Any
 from .errors import Error
 
 if TYPE_CHECKING:
+    from . import explore, plot
+    from .explore import record, steer
     from .runtime.loading import load, load_model
     from .runtime.registration import register
     from .runtime.session import Session
 
-__all__ = ["Error", "Session", "load", "load_model", "register"]
+__all__ = [
+    "Error",
+    "Session",
+    "explore",
+    "load",
+    "load_model",
+    "plot",
+    "record",
+    "register",
+    "steer",
+]
 
 # Imported on first use, since mlx-lm brings in transformers, which takes seconds.
 _HOMES = {
     "Session": ".runtime.session",
     "load": ".runtime.loading",
     "load_model": ".runtime.loading",
+    "record": ".explore",
     "register": ".runtime.registration",
+    "steer": ".explore",
 }
+_PACKAGES = ("explore", "plot")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_HOMES, *_PACKAGES})

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from ..errors import Error, FallbackWarning
 from . import targets
@@ -11,6 +12,8 @@ from .op import Op
 from .targets import Target
 
 BACKENDS = ("auto", "metal", "cuda", "reference")
+
+T = TypeVar("T")
 
 
 class Backend:
@@ -46,6 +49,23 @@ class Backend:
         if self.target is not None and self._usable(self.target, op):
             return op.kernel(self.target, *args)
         return op.reference(*args)
+
+    # The next four do nothing here. `record` and `steer` install a subclass that uses them.
+
+    def enter(self, layer: Any, step: Any, cache: Any) -> None:
+        """The ops that follow belong to `layer`."""
+
+    def tap(self, layer: Any, sublayer: str, streams: T) -> T:
+        """The streams to go on with, given those that hold the output of `attn` or `ffn`."""
+        return streams
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """Surrounds passes that no caller asked for, in which a trimmed cache catches up."""
+        return nullcontext()
+
+    def without_kernels(self) -> Backend:
+        """A backend that does the same on the reference ops."""
+        return Backend()
 
     def _usable(self, target: Target, op: Op) -> bool:
         if op not in target.verdicts:

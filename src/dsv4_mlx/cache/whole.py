@@ -12,6 +12,7 @@ from ..errors import Error
 from . import snapshots, stored
 from .history import History
 from .layer import LayerCache
+from .listing import Cache
 
 _FORMAT = "dsv4-mlx cache"
 
@@ -47,7 +48,7 @@ def rewind(cache: Sequence[LayerCache], keep: int) -> int:
 
 def fork(cache: Sequence[LayerCache]) -> list[LayerCache]:
     """An independent copy. It shares every array until one of the two reads another token."""
-    return [copy.copy(entry) for entry in cache]
+    return Cache(copy.copy(entry) for entry in cache)
 
 
 def tokens_of(cache: Sequence[LayerCache]) -> list[int]:
@@ -81,7 +82,7 @@ def from_arrays(arrays: Mapping[str, mx.array], metadata: Mapping[str, str]) -> 
     layers = [str(layer) for layer in range(len(states))]
     if not layers or set(layers) != set(states) or metadata.get("layers") != str(len(layers)):
         raise stored.damaged("it does not hold the layers that it says it does")
-    cache = [LayerCache.from_state(states[layer]) for layer in layers]
+    cache = Cache(LayerCache.from_state(states[layer]) for layer in layers)
     if any(entry.offsets != cache[0].offsets for entry in cache):
         raise stored.damaged("its layers stand at different positions")
     if cache[0].offset and not cache[0].histories:

@@ -33,7 +33,9 @@ class Block(nn.Module):
         return self
 
     def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
-        values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
-        streams = Streams(values, self.attn(x, step, cache), mix)
-        values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
-        return Streams(values, self.ffn(x, step), mix)
+        backend = step.backend
+        backend.enter(self, step, cache)
+        values, x, mix = self.hc_attn(streams, self.attn_norm, backend)
+        streams = backend.tap(self, "attn", Streams(values, self.attn(x, step, cache), mix))
+        values, x, mix = self.hc_ffn(streams, self.ffn_norm, backend)
+        return backend.tap(self, "ffn", Streams(values, self.ffn(x, step), mix))

@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 
 def bar(title: str, total: int, unit: str) -> tqdm[Any]:
-    # A log file keeps every redraw, so it gets few.
-    interval = 0.2 if sys.stderr is not None and sys.stderr.isatty() else 10
+    # A log file keeps every redraw, so it gets few. A notebook redraws in place, as a terminal does.
+    notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    interval = 0.2 if notebook or (sys.stderr is not None and sys.stderr.isatty()) else 10
     return tqdm(desc=title, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval)
 
 

@@ -1,0 +1,161 @@
+"""Steering directions: found from prompts, and kept in ds4's vector files.
+
+Such a file is little-endian float32 `[layers, hidden]`, with no header.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from ..errors import Error
+from ..models import Model
+from ..runtime.prompts import Prompt, encode
+from ..weights.progress import bar
+from .attach import layers_of
+from .catalog import name_of
+from .recording import record
+
+SUBLAYERS = ("attn", "ffn")
+
+FilePath: TypeAlias = str | os.PathLike[str]
+Vectors: TypeAlias = mx.array | np.ndarray | Sequence[Any]
+Directions: TypeAlias = Vectors | Mapping[int, Vectors] | FilePath
+Prompts: TypeAlias = Sequence[Prompt]
+
+
+def find_directions(
+    model: Model, tokenizer: Any, target: Prompts, contrast: Prompts, *, at: str = "ffn"
+) -> mx.array:
+    """`[layers, hidden]`: unit vectors from the mean output on `contrast` to that on `target`.
+
+    Only each prompt's last token counts. A prompt is text, token ids or chat messages, as in
+    `Session`. `at` is `ffn` or `attn`.
+    """
+    if at not in SUBLAYERS:
+        raise Error(f"Directions are found at one output, 'ffn' or 'attn', not at {at!r}.")
+    layers = layers_of(model)
+    sets = [
+        _encoded(model, tokenizer, target, "target"),
+        _encoded(model, tokenizer, contrast, "contrast"),
+    ]
+    means = np.zeros((2, *_shape(model)))
+    with bar("Reading prompts", sum(map(len, sets)), "prompt") as progress:
+        for mean, prompts in zip(means, sets, strict=True):
+            for ids in prompts:
+                # The head is never computed, and only one token is kept, however long the prompt.
+                cache = model.make_cache()
+                if len(ids) > 1:
+                    model(mx.array([ids[:-1]]), cache)
+                with record(model, name_of("*", f"{at}.output")) as trace:
+                    model(mx.array([ids[-1:]]), cache)
+                for layer in layers:
+                    mean[layer] += np.array(trace[name_of(layer, f"{at}.output")])[0, 0]
+                progress.update()
+            mean /= len(prompts)
+    difference = means[0] - means[1]
+    # What is left of equal means is rounding, which must not be blown up to length 1.
+    sizes = np.linalg.norm(means[0], axis=1)
+    difference[np.linalg.norm(difference, axis=1) <= 1e-6 * sizes] = 0
+    if not difference.any():
+        raise Error("The two sets of prompts give the same outputs. Use sets that differ.")
+    return mx.array(unit_directions(model, difference))
+
+
+def load_directions(model: Model, path: FilePath) -> mx.array:
+    """`[layers, hidden]`, from a ds4 vector file for this model."""
+    return mx.array(_read(path, _shape(model)))
+
+
+def save_directions(model: Model, path: FilePath, directions: Directions) -> None:
+    """Write anything that `steer` takes as a ds4 vector file, conventionally named `*.f32`."""
+    data = unit_directions(model, directions).astype("<f4").tobytes()
+    try:
+        Path(path).expanduser().write_bytes(data)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def unit_directions(model: Model, directions: Directions) -> np.ndarray:
+    """float32 `[layers, hidden]`, each row of length 1 or 0."""
+    layers, hidden = shape = _shape(model)
+    if isinstance(directions, str | os.PathLike):
+        vectors = _read(directions, shape).astype(np.float64)
+    elif isinstance(directions, Mapping):
+        vectors = np.zeros(shape)
+        for layer, vector in directions.items():
+            if not isinstance(layer, Integral) or not 0 <= int(layer) < layers:
+                raise Error(f"There is no layer {layer!r}. Use numbers from 0 to {layers - 1}.")
+            vectors[layer] = _numbers(vector, [(hidden,)])
+    else:
+        vectors = np.broadcast_to(_numbers(directions, [shape, (hidden,)]), shape)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    # Unit vectors pass untouched, so that they have one digest before and after a save.
+    lengths[(lengths == 0) | (abs(lengths - 1) < 1e-6)] = 1
+    return (vectors / lengths).astype(np.float32)
+
+
+def _shape(model: Model) -> tuple[int, int]:
+    layers_of(model)
+    return model.config.num_hidden_layers, model.config.hidden_size
+
+
+def _numbers(given: Any, shapes: list[tuple[int, ...]]) -> np.ndarray:
+    wanted = " or ".join(str(list(shape)) for shape in shapes)
+    try:
+        # NumPy cannot read bfloat16.
+        given = given.astype(mx.float32) if isinstance(given, mx.array) else given
+        vectors = np.array(given, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise Error(f"Directions must be numbers of shape {wanted}, not {given!r:.60}.") from None
+    if vectors.shape not in shapes:
+        raise Error(
+            f"The directions have shape {list(vectors.shape)}, but this model needs {wanted}. "
+            "Make them for it with dsv4_mlx.explore.find_directions."
+        )
+    if not np.isfinite(vectors).all():
+        raise Error("The directions hold NaN or infinity. Use zeros for a layer to leave alone.")
+    return vectors
+
+
+def _read(path: FilePath, shape: tuple[int, int]) -> np.ndarray:
+    file, wanted = Path(path).expanduser(), 4 * shape[0] * shape[1]
+    try:
+        with file.open("rb") as stream:
+            data, size = stream.read(wanted + 1), file.stat().st_size
+    except OSError as error:
+        raise Error(
+            f"Cannot read the steering file {path}: {error.strerror}. Check the path."
+        ) from None
+    if len(data) != wanted:
+        advice = {
+            ".json": "ds4 keeps the vectors in the .f32 file beside it.",
+            ".npy": "Convert it with numpy.load and dsv4_mlx.explore.save_directions.",
+        }.get(file.suffix.lower(), "Use a file that was made for this model.")
+        raise Error(
+            f"{path} has {size:,} bytes, but a steering file for this model has {wanted:,}: "
+            f"{shape[0]} layers of {shape[1]} float32 values, with no header. {advice}"
+        )
+    vectors = np.frombuffer(data, "<f4").reshape(shape)
+    # With no header to check, this is what tells a vector file from other bytes. It also keeps
+    # us in agreement with ds4, which does not normalise what it reads.
+    with np.errstate(invalid="ignore"):
+        lengths = np.linalg.norm(vectors.astype(np.float64), axis=1)
+    if (wrong := np.flatnonzero((lengths != 0) & ~(abs(lengths - 1) < 1e-2))).size:
+        raise Error(
+            f"In {path}, the vector of layer {wrong[0]} has length {lengths[wrong[0]]:.3g}, not 1 "
+            "or 0. Write the file with dsv4_mlx.explore.save_directions, or with ds4's tools."
+        )
+    return vectors
+
+
+def _encoded(model: Model, tokenizer: Any, prompts: Prompts, role: str) -> list[list[int]]:
+    if isinstance(prompts, str) or not isinstance(prompts, Sequence) or not prompts:
+        raise Error(f"`{role}` must be a list of one or more prompts, not {prompts!r:.60}.")
+    return [encode(prompt, tokenizer, model.config, {}).tolist() for prompt in prompts]
