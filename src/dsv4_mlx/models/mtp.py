@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -9,11 +11,17 @@ from ..cache import LayerCache, Step
 from ..config import Config, LayerPlan
 from ..layers.block import Block
 from ..layers.hyper import HyperConnection
-from ..layers.linear import Norm, project
+from ..layers.linear import Norm, look_up, project
 from ..ops.hyper_mix import Streams
+from .drafter import Draft, Pick
+
+if TYPE_CHECKING:
+    from .v4 import Model
 
 
 class MTP(Block):
+    taps: tuple[int, ...] = ()
+
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__(config, plan)
         hidden, eps = config.hidden_size, config.rms_norm_eps
@@ -31,3 +39,16 @@ class MTP(Block):
         (added,) = project(step.backend, embedded, [self.e_proj], norm=self.enorm)
         streams = self(Streams.of(carried + added[:, :, None]), step, cache)
         return self.hc_head(streams, self.norm, step.backend)[1]
+
+    def make_cache(self, model: Model) -> list[LayerCache]:
+        layout = model.layout(self)
+        return [LayerCache(layout, layout.empty(1))]
+
+    def draft(
+        self, model: Model, features: mx.array, step: Step, cache: list[LayerCache], pick: Pick
+    ) -> Draft:
+        """As `Drafter.draft`."""
+        embedded = look_up(model.embed, step.tokens, model.dtype)
+        x = self.predict(features[:, :, : model.config.hc_mult], embedded, step, cache[0])
+        (logits,) = project(step.backend, x[:, -1:], precise=[model.head])
+        return Draft(pick(logits, 0), logits)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend import Backend
-from ..cache import LayerCache, Layout, Step
+from ..cache import Cache, LayerCache, Layout, Step
 from ..config import Config
 from ..layers.block import Block
 from ..layers.hyper import HyperConnection
 from ..layers.linear import Norm, look_up, project
 from ..ops.hyper_mix import Streams
+from .drafter import Drafter
 from .driver import Driver
 from .mtp import MTP
 
 
 class Model(nn.Module):
     """A DeepSeek V4 language model. `dsv4_mlx.load` builds one from a checkpoint."""
+
+    load_drafter: Callable[[Model], Drafter] | None = None
+    """Reads a drafter that the checkpoint has, and that was left out to save memory."""
 
     def __init__(
         self,
@@ -36,12 +42,18 @@ class Model(nn.Module):
         self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.mtp = [MTP(config, config.plan(config.num_hidden_layers))] if mtp else []
         self.config, self.dtype, self.round_trips = config, dtype, round_trips
+        self.taps: tuple[int, ...] = ()
         self.backend = backend or Backend()
         self._driver = Driver()
 
     def make_cache(self) -> list[LayerCache]:
         """An empty cache, one entry per layer."""
-        return [LayerCache(self.layout(layer)) for layer in self.layers]
+        return Cache(LayerCache(self.layout(layer)) for layer in self.layers)
+
+    def _repr_html_(self) -> str:
+        from ..explore.display import model_html
+
+        return model_html(self)
 
     def layout(self, layer: Block) -> Layout:
         return Layout.of(self.config, layer.plan, self.dtype, self.round_trips)
@@ -60,10 +72,24 @@ class Model(nn.Module):
         return self._driver.feed(self, tokens, cache)
 
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
-        """The logits of one chunk, and the final streams, from which a drafter goes on."""
+        """The logits of one chunk, and what a drafter goes on from.
+
+        That is the final streams, followed by the mean of the streams after each layer in `taps`.
+        """
         x = look_up(self.embed, step.tokens, self.dtype)
         streams = Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
-        for layer, entry in zip(self.layers, cache, strict=True):
+        means = []
+        for number, (layer, entry) in enumerate(zip(self.layers, cache, strict=True)):
             streams = layer(streams, step, entry)
+            if number in self.taps:
+                means.append(_mean(streams))
         values, x = self.hc_head(streams, self.norm, step.backend)
-        return project(step.backend, x, precise=[self.head])[0], values
+        features = mx.concatenate([values, *means], axis=2) if means else values
+        return project(step.backend, x, precise=[self.head])[0], features
+
+
+def _mean(streams: Streams) -> mx.array:
+    """`[batch, tokens, 1, width]`. Averaging the mix first spares writing every stream."""
+    sources = mx.concatenate([streams.update[:, :, None], streams.values], axis=2)
+    weighted = streams.mix.mean(axis=3, keepdims=True) * sources
+    return weighted.sum(axis=2, keepdims=True).astype(sources.dtype)

@@ -10,7 +10,7 @@ from ..errors import Error
 from ..models import Model
 from ..text import releases
 from ..text import tokenizer as tokenizers
-from ..weights import build, memory
+from ..weights import build, drafters, memory
 from ..weights.checkpoint import Checkpoint, open_checkpoint
 from ..weights.matching import Entry
 from ..weights.sources import Source, fetch, locate
@@ -109,4 +109,5 @@ def _build(
     else:
         _require_room(checkpoint, model, entries)
         build.fill(model, entries, checkpoint)
+    model.load_drafter = drafters.unloaded(checkpoint)
     return model

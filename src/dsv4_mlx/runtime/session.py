@@ -6,9 +6,10 @@ import contextlib
 import copy
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,16 @@ from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from ..errors import Error
 from ..models import Model
+from ..models.drafter import Drafter
+from ..weights import drafters
 from ..weights.progress import bar
 from . import cache_file, decoding, prompts
 from .fingerprint import Fingerprint
 from .recent import Recent
 from .reply import Piece, Reply
 from .sampling import BadLogits, Sampler, require_number
+from .speculation import speculate
+from .stats import Stats
 from .store import Store
 from .timeline import Timeline, trail_length
 
@@ -37,22 +42,6 @@ Progress = Callable[[int, int], object]
 PathLike = str | os.PathLike[str]
 
 
-@dataclass
-class Stats:
-    """About the latest call, or the one under way."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    """Those of the prompt that did not have to be read."""
-    generated_tokens: int = 0
-    prefill_tps: float = 0.0
-    """The other tokens of the prompt, over the time to the first generated one."""
-    decode_tps: float = 0.0
-    """The generated tokens after the first piece, over the time since that piece."""
-    drafted: int = 0
-    accepted: int = 0
-
-
 class Session:
     """Generates from whole prompts, reading only the part that it has not read before.
 
@@ -62,8 +51,8 @@ class Session:
         model, tokenizer: From `dsv4_mlx.load`. With no tokenizer, only token ids go in and out.
         cache_dir: A folder in which caches outlive the process. Processes can share one.
         cache_bytes: The most that the caches in that folder may take.
-        draft: "auto" drafts with the checkpoint's own head, where that is faster; True insists on
-            that head; False never drafts; or the path of a drafter's GGUF file.
+        draft: "auto" drafts with the checkpoint's own head, if it has one that fits; True insists
+            on that head; False never drafts; or the path of a drafter's GGUF file.
     """
 
     def __init__(
@@ -92,7 +81,7 @@ class Session:
         self._timeline, self._recent = Timeline(model.make_cache()), Recent()
         self._running: Callable[[], Generator[Piece, None, None] | None] = lambda: None
         self._so_far: list[int] | None = None
-        self._drafter = None
+        self._drafter = _drafter(model, draft)
 
     @property
     def tokens(self) -> list[int]:
@@ -215,6 +204,8 @@ class Session:
         self, tokens: np.ndarray, sampler: Sampler, reply: Reply, progress: Progress | None
     ) -> Generator[Piece, None, None]:
         maybe_set_recommended_wired_limit()
+        if self._drafter is not None and self._drafter.taps not in ((), self.model.taps):
+            self.model.taps = self._drafter.taps
         # The last token is always read, since the cache holds no logits.
         timeline = self._resume(tokens[:-1])
         stats = self.stats = Stats(len(tokens), timeline.length)
@@ -224,7 +215,7 @@ class Session:
             self._prefill(timeline, tokens, progress)
             so_far = self._so_far = tokens.tolist()
             first, uncounted = started, 0
-            for count, run in enumerate(self._decode(timeline, so_far, sampler, reply)):
+            for count, run in enumerate(self._decode(timeline, so_far, sampler, reply.left)):
                 piece, now = reply.add(run), time.perf_counter()
                 so_far += piece.tokens
                 stats.generated_tokens += len(piece.tokens)
@@ -262,10 +253,13 @@ class Session:
             progress(total, total)
 
     def _decode(
-        self, timeline: Timeline, so_far: list[int], sampler: Sampler, reply: Reply
+        self, timeline: Timeline, prompt: list[int], sampler: Sampler, limit: int
     ) -> Iterator[list[int]]:
-        if reply.left:
-            yield from decoding.plain(self.model, timeline, so_far[-1], sampler)
+        if not limit:
+            return iter(())
+        if self._drafter is None:
+            return decoding.plain(self.model, timeline, prompt[-1], sampler)
+        return speculate(self.model, timeline, prompt, sampler, self._drafter, limit, self.stats)
 
     def _settle(self, timeline: Timeline) -> None:
         """Leave the timeline at just the tokens that the caller has seen, and store it."""
@@ -280,6 +274,22 @@ class Session:
         self._follow_model()
         if self._store and timeline is self._timeline:
             self._store.keep(timeline, self._fingerprint.digest())
+
+
+def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
+    if draft is False or draft is None:
+        return None
+    if draft == "auto":
+        try:
+            return drafters.own(model)
+        except (Error, OSError) as error:
+            warnings.warn(f"Generating without drafts. {error}", RuntimeWarning, stacklevel=3)
+            return None
+    if draft is not True:
+        return drafters.from_gguf(model, draft)
+    if (drafter := drafters.own(model)) is None:
+        raise Error("This model came without a drafter. Give the path of a drafter's GGUF file.")
+    return drafter
 
 
 def _path(path: PathLike) -> Path:

@@ -1,0 +1,42 @@
+"""The flags of the commands that generate through a `Session`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from ..runtime.session import CACHE_BYTES, Session
+from .options import load_from, number
+
+
+def add_session_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", help="keep caches in this folder, for later runs")
+    parser.add_argument(
+        "--cache-gb",
+        type=number(float, 0, 1e9),
+        default=CACHE_BYTES / 1e9,
+        help="the most that they may take (default: %(default)g)",
+    )
+    drafting = parser.add_mutually_exclusive_group()
+    drafting.add_argument(
+        "--draft-model",
+        dest="draft",
+        metavar="GGUF",
+        help="draft with this MTP or DSpark file (default: the model's own head, if it has one)",
+    )
+    drafting.add_argument("--no-draft", dest="draft", action="store_false", help="never draft")
+    parser.set_defaults(draft="auto")
+
+
+def session_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "cache_dir": args.cache_dir,
+        "cache_bytes": int(args.cache_gb * 1e9),
+        "draft": args.draft,
+    }
+
+
+def session_from(args: argparse.Namespace) -> Session:
+    """The session that the flags of `add_model_options` and `add_session_options` ask for."""
+    model, tokenizer = load_from(args)
+    return Session(model, tokenizer, **session_options(args))
