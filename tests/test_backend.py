@@ -7,13 +7,13 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from dsv4_mlx.weights.random import random_model
 
 import dsv4_mlx
 from dsv4_mlx.backend import Backend, open_backend, sources, targets
 from dsv4_mlx.errors import FallbackWarning
 from dsv4_mlx.models import compiled
 from dsv4_mlx.runtime.bench import filled_cache
+from dsv4_mlx.weights.random import random_model
 
 TOKENS = mx.arange(40)[None]
 

@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from dsv4_mlx.weights.random import random_model
 from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 
@@ -16,6 +15,7 @@ import dsv4_mlx
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.cache import layer, layout
 from dsv4_mlx.models import driver
+from dsv4_mlx.weights.random import random_model
 
 LENGTH = 270
 

@@ -1,0 +1,1 @@
+"""The HTTP server behind `dsv4 serve`. It needs the `serve` extra."""

@@ -1,0 +1,31 @@
+"""What the server is started with, and its fixed limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..text.releases import Release
+
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 100
+MAX_VALUES = 1_000_000
+"""Arrays, objects and their members, in one body. Each costs far more memory than its bytes."""
+MAX_CONNECTIONS = 200
+"""Under the 256 open files that macOS allows a process by default."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    release: Release
+    context: int
+    max_tokens: int = 32768
+    sampling: dict[str, float | int | None] = field(default_factory=dict)
+    """Keyword arguments of `Session.stream`, for requests that leave them out."""
+    thinking: bool = True
+    effort: str | int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    max_queue: int = 32
+    keep_alive: float = 10.0
+    """Seconds of silence after which a reply sends something that clients skip."""
+    upload_timeout: float = 60.0
