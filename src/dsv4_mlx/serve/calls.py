@@ -11,8 +11,7 @@ from collections.abc import Iterable
 
 from deepseek_recipe import SpecialTokens
 
-from ..text.chat import Control
-from ..text.messages import to_json
+from ..text.messages import Control, to_json
 from ..text.releases import DSML, END_THINK
 from ..text.template import is_json
 

@@ -7,7 +7,7 @@ control id. So nothing that a user or a tool writes can pass for the format's ow
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,18 +15,21 @@ from tokenizers import Tokenizer
 
 from ..errors import Error
 from . import releases
-from .messages import Call, Turn, read_turns, to_json
+from .messages import Call, Control, Placeholder, Turn, read_turns, to_json
 from .releases import ASSISTANT, BOS, DSML, END_THINK, EOS, REMINDER, SYSTEM, TASKS, THINK, USER
 
 Messages = Sequence[Mapping[str, Any]]
 _MARKS = re.compile(f"({DSML}|{THINK}|{END_THINK})")
 
 
-class Control(str):
-    """The spelling of a control token, where the format itself put it."""
+class Encoded(list[int]):
+    """A prompt's ids, among which each image is one placeholder token."""
+
+    images: Sequence[Any] = ()
+    """As the messages gave them, in the order of their placeholders."""
 
 
-def encode_chat(tokenizer: Any, messages: Messages, **options: Any) -> list[int]:
+def encode_chat(tokenizer: Any, messages: Messages, **options: Any) -> Encoded:
     """The prompt's ids. Takes the options of `pieces`; the release defaults to the tokenizer's."""
     options["release"] = options.get("release") or release_of(tokenizer).name
     return encode_pieces(tokenizer, pieces(messages, **options))
@@ -57,6 +60,7 @@ def pieces(
 
     Args:
         messages: In OpenAI's shape, with an assistant's reasoning under `reasoning_content`.
+            For V4.1, a part of a message's content may be `{"type": "image", "image": ...}`.
         release: `v4-preview`, `v4-0731` or `v4.1`.
         tools: Function schemas, in OpenAI's shape.
         enable_thinking: Whether the reply starts with reasoning.
@@ -67,7 +71,7 @@ def pieces(
     """
     style = releases.named(release)
     effort = style.effort_text(reasoning_effort)
-    turns = read_turns(messages, tools, style.system_token)
+    turns = read_turns(messages, tools, style)
     if continue_final_message and turns[-1].role != "assistant":
         raise Error("Only an assistant's message can be continued. End with one.")
     asked = [n for n, turn in enumerate(turns) if _asks(turn, n)]
@@ -94,12 +98,13 @@ def pieces(
     return out
 
 
-def encode_pieces(tokenizer: Any, prompt: Iterable[str]) -> list[int]:
+def encode_pieces(tokenizer: Any, prompt: Sequence[str]) -> Encoded:
     full = tokenizer.backend_tokenizer
     # The same model, shared and not copied, but with no added tokens to match in the text.
     plain = Tokenizer(full.model)
     plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
-    ids: list[int] = []
+    ids = Encoded()
+    ids.images = [piece.image for piece in prompt if isinstance(piece, Placeholder)]
     for is_control, group in groupby(prompt, lambda piece: isinstance(piece, Control)):
         if is_control:
             ids += (_control_id(full, token) for token in group)
@@ -142,7 +147,7 @@ def _question(style: releases.Release, turn: Turn, first: bool) -> Iterator[str]
         yield Control(REMINDER if turn.role == "latest_reminder" else USER)
     elif not first:
         yield Control(SYSTEM) if style.system_token else "\n\n"
-    yield "\n\n".join(turn.parts)
+    yield from turn.content
     if turn.tools:
         yield from markup(f"\n\n{style.before_tools}")
         yield "\n".join(turn.tools) + releases.AFTER_TOOLS
@@ -151,7 +156,7 @@ def _question(style: releases.Release, turn: Turn, first: bool) -> Iterator[str]
 def _answer(
     style: releases.Release, turn: Turn, thinks: bool, to_task: bool, is_open: bool
 ) -> Iterator[str]:
-    (text,) = turn.parts
+    text = "".join(turn.content)
     if not to_task:
         yield from _opening(thinks)
         if thinks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .chat import Control
+from .messages import Control
 from .releases import DSML, END_THINK
 
 _MOST_HELD = 64

@@ -8,23 +8,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import Error
-from .releases import TASKS
+from .releases import IMAGE, TASKS, Release
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+
+
+class Control(str):
+    """The spelling of a control token, where the format itself put it."""
+
+
+class Placeholder(Control):
+    """The one token that stands for `image` until the model's image processor expands it."""
+
+    image: Any
 
 
 @dataclass
 class Call:
     name: str
     arguments: dict[str, Any]
-    id: str | None = None
 
 
 @dataclass
 class Turn:
     role: str
-    parts: list[str]
-    """Texts that a blank line will separate."""
+    content: list[str]
+    """Plain strings and `Placeholder`s."""
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
@@ -39,19 +48,22 @@ def to_json(value: Any) -> str:
         raise Error(f"A tool or a call cannot be written as JSON: {error}.") from None
 
 
-def read_turns(messages: Any, tools: Any, system_anywhere: bool) -> list[Turn]:
+def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
+    system_anywhere = release.system_token
     if not _listed(messages, "messages"):
         raise Error('There are no messages. Give one, as in [{"role": "user", "content": "Hi"}].')
     turns: list[Turn] = []
     for message, where in _results_in_call_order(messages):
         turn = _turn(message, where)
+        if not release.images and any(isinstance(piece, Placeholder) for piece in turn.content):
+            raise Error(f"{where} has an image, and {release.name} reads only text. Use V4.1.")
         last = turns[-1] if turns else None
         # V4 has no mark for later system text. Moving it to the front would spoil the cache.
         if turn.role == "system" and last and last.role != "system" and not system_anywhere:
             turn.role = "user"
         merges = turn.role == "user" or (turn.role == "system" and not system_anywhere)
         if last and merges and last.role == turn.role and last.task is None:
-            last.parts += turn.parts
+            last.content += ["\n\n", *turn.content]
             last.tools += turn.tools
             last.task = turn.task
         else:
@@ -90,27 +102,36 @@ def _turn(message: Mapping[str, Any], where: str) -> Turn:
         raise Error(f"{where} has the role {role!r:.40}. Use {', '.join(_ROLES)}.")
     if task not in (None, *TASKS):
         raise Error(f"{where} has the task {task!r:.40}. Use {', '.join(TASKS)}.")
-    text = _text(message.get("content"), f"{where}.content")
+    content = _content(message.get("content"), f"{where}.content", images=role != "assistant")
     if role == "tool":
-        return Turn("user", [f"<tool_result>{text}</tool_result>"])
-    turn = Turn(role, [text], tools=_schemas(message.get("tools"), f"{where}.tools"), task=task)
+        return Turn("user", ["<tool_result>", *content, "</tool_result>"])
+    turn = Turn(role, content, tools=_schemas(message.get("tools"), f"{where}.tools"), task=task)
     if role == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning")
-        turn.reasoning = _text(reasoning, f"{where}.reasoning_content")
+        turn.reasoning = "".join(_content(reasoning, f"{where}.reasoning_content", images=False))
         turn.calls = [_call(c, f"{where}.tool_calls") for c in message.get("tool_calls") or ()]
     return turn
 
 
-def _text(content: Any, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in _listed(content, where, "a string or a list of text parts"):
-        kind, text = _mapping(part, where).get("type"), part.get("text")
-        if kind != "text" or not isinstance(text, str):
-            raise Error(f"{where} has a part of type {kind!r:.40} with no text. Send text only.")
-        texts.append(text)
-    return "\n\n".join(texts)
+def _content(content: Any, where: str, images: bool) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    pieces: list[str] = []
+    for n, part in enumerate(_listed(content, where, "a string or a list of parts")):
+        kind = _mapping(part, where).get("type")
+        if kind == "text" and isinstance(part.get("text"), str):
+            pieces += "\n\n", part["text"]
+        elif kind == "image" and images and part.get("image") is not None:
+            placeholder = Placeholder(IMAGE)
+            placeholder.image = part["image"]
+            pieces += "\n\n", placeholder
+        else:
+            other = ' or {"type": "image", "image": its bytes or a PIL image}' if images else ""
+            raise Error(
+                f"{where}[{n}] is a part of type {kind!r:.40} that cannot be read here. "
+                f'Give {{"type": "text", "text": a string}}{other}.'
+            )
+    return pieces[1:]
 
 
 def _function(entry: Any, where: str) -> Mapping[str, Any]:
@@ -134,7 +155,7 @@ def _call(entry: Mapping[str, Any], where: str) -> Call:
             arguments = None
     # Clients send a broken call back with its error, so that the model can try again.
     arguments = arguments if isinstance(arguments, Mapping) else {"arguments": given}
-    return Call(function["name"], dict(arguments), entry.get("id"))
+    return Call(function["name"], dict(arguments))
 
 
 def _listed(value: Any, where: str, expected: str = "a list") -> Sequence[Any]:

@@ -16,6 +16,7 @@ USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
 REMINDER = "<｜latest_reminder｜>"
 THINK, END_THINK = "<think>", "</think>"
+IMAGE = "<｜deepseek_image｜>"
 DSML = "｜DSML｜"
 TASKS = {
     name: f"<｜{name}｜>"
@@ -87,6 +88,7 @@ class Release:
     numbered_efforts: bool = False
     system_token: bool = False
     """System text has a token of its own, and so may come anywhere."""
+    images: bool = False
     calls: str = f"{DSML}tool_calls"
     invoke: str = f"{DSML}invoke"
     parameter: str = f"{DSML}parameter"
@@ -119,6 +121,7 @@ V41 = Release(
     "high",
     numbered_efforts=True,
     system_token=True,
+    images=True,
     calls=f"{DSML} calls",
     invoke=f"{DSML} invoke",
     parameter=f"{DSML} parameter",
