@@ -1,19 +1,19 @@
 """Total decode speed of several streams against one, through mlx-lm's batch generator.
 
-The weights are random, at Flash's real shapes in the `q2` layout.
+The target is three times, for 8 streams of Flash.
 """
 
 from __future__ import annotations
 
-import argparse
 import time
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.generate import BatchGenerator
+from subject import model_from, parser_for
 
 from dsv4_mlx.models import Model
-from dsv4_mlx.weights.random import random_model
 
 WARM_UP = 16
 """Decode steps before the clock starts. The first of them traces the step and checks kernels."""
@@ -41,26 +41,26 @@ def decode_speed(model: Model, streams: int, prompt: int, steps: int) -> float:
     return tokens / seconds
 
 
+def report(
+    model: Model, streams: Sequence[int] = (1, 8), prompt: int = 256, steps: int = 128
+) -> dict[int, float]:
+    """Print the total speed for each number of streams, and return it."""
+    speeds = {}
+    for count in streams:
+        # Once untimed, so that every kernel that these steps need has been built.
+        decode_speed(model, count, prompt, steps)
+        speed = speeds[count] = decode_speed(model, count, prompt, steps)
+        print(f"{count:3} streams: {speed:7.1f} tokens/s in all, {speed / speeds[streams[0]]:.2f}x")
+    return speeds
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--prompt", type=int, default=256, help="tokens in each prompt")
     parser.add_argument("--steps", type=int, default=128, help="decode steps that are timed")
-    parser.add_argument(
-        "--share-experts",
-        action="store_true",
-        help="give every layer the same experts: as many bytes are read, in far less memory",
-    )
     args = parser.parse_args()
-    model = random_model("flash", "q2", share_experts=args.share_experts)
-    print(f"{mx.device_info().get('device_name', 'unknown device')}, backend {model.backend.name}")
-    first = None
-    for streams in args.streams:
-        # Once untimed, so that every kernel that these steps need has been built.
-        decode_speed(model, streams, args.prompt, args.steps)
-        speed = decode_speed(model, streams, args.prompt, args.steps)
-        first = first or speed
-        print(f"{streams:3} streams: {speed:7.1f} tokens/s in all, {speed / first:.2f}x")
+    report(model_from(args), args.streams, args.prompt, args.steps)
 
 
 if __name__ == "__main__":

@@ -34,15 +34,7 @@ def speculate(
     """Read the last token of `prompt`, and yield runs of the `limit` tokens that follow it."""
     tokens, end = list(prompt), len(prompt) + limit
     windows, pacer = _Windows(model, drafter), Pacer()
-
-    def verify(drafts: list[mx.array]) -> list[int]:
-        block = mx.concatenate([mx.array([tokens[-1:]], mx.int32), *drafts], axis=1)
-        logits = timeline.step(model, block, traced=True)
-        picked = sampler.pick(logits, len(tokens)), sizes_of(logits)
-        mx.eval(picked)
-        return checked(*picked)
-
-    run, pause = verify([]), 0
+    run, pause = verify(model, timeline, tokens[-1], None, sampler), 0
     while True:
         # Here the timeline has read all but the last token of the run.
         tokens += run
@@ -53,7 +45,7 @@ def speculate(
                 yield run
             timeline.drop(1)
         if end - len(tokens) < 2:
-            run, pause = verify([]), 0
+            run, pause = verify(model, timeline, tokens[-1], None, sampler), 0
             continue
         draft = windows.draft(timeline.trail, tokens, sampler)
         # Without confidences there is nothing to wait for, and the GPU drafts while the host works.
@@ -61,7 +53,7 @@ def speculate(
             [0.0] * draft.tokens.size if draft.confidence is None else _row(draft.confidence)
         )
         count = min(pacer.worth(confidence), end - len(tokens) - 1)
-        picked = verify([draft.tokens[:, :count]])
+        picked = verify(model, timeline, tokens[-1], draft.tokens[:, :count], sampler)
         # The first draft that was not verified is judged too, or a low estimate would never rise.
         right = [a == b for a, b in zip(_row(draft.tokens), picked, strict=False)]
         accepted = [*right[:count], False].index(False)
@@ -69,6 +61,19 @@ def speculate(
         stats.drafted, stats.accepted = stats.drafted + count, stats.accepted + accepted
         pacer.learn(confidence, right)
         run, pause = picked[: accepted + 1], pacer.pause_after(count, accepted)
+
+
+def verify(
+    model: Model, timeline: Timeline, token: int, drafts: mx.array | None, sampler: Sampler
+) -> list[int]:
+    """Read `token` and `drafts: [1, count]` in one pass, and pick the token after each."""
+    block, position = mx.array([[token]], mx.int32), timeline.length + 1
+    if drafts is not None and drafts.size:
+        block = mx.concatenate([block, drafts], axis=1)
+    logits = timeline.step(model, block, traced=True)
+    picked = sampler.pick(logits, position), sizes_of(logits)
+    mx.eval(picked)
+    return checked(*picked)
 
 
 class _Windows:
