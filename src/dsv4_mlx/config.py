@@ -71,10 +71,14 @@ class LayerPlan:
     rope: Rope
     hashed: bool
     """Whether the token id, not the router's score, chooses the experts."""
-
-    @property
-    def indexed(self) -> bool:
-        return self.ratio == INDEXED_RATIO
+    compresses: bool = False
+    """Whether it makes compressed rows. If not, it reads the latest that a layer below made."""
+    indexed: bool = False
+    """Whether it picks rows. If not, it follows the latest picks among its rows, if any."""
+    shortlists: bool = False
+    """Whether it also keeps the best blocks of rows, to which later indexers are held."""
+    decoder: bool = False
+    """Whether it lies where a prompt's early tokens need not go."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +174,8 @@ class Config:
         """The plan of layer `index`. Draft stages are numbered on from the last layer."""
         ratio = self.compress_ratios[index]
         rope = Rope(self.compress_rope_theta, self.rope_scaling) if ratio else Rope(self.rope_theta)
-        return LayerPlan(ratio, rope, hashed=index < self.num_hash_layers)
+        hashed = index < self.num_hash_layers
+        return LayerPlan(ratio, rope, hashed, ratio > 0, indexed=ratio == INDEXED_RATIO)
 
     @property
     def plans(self) -> list[LayerPlan]:
