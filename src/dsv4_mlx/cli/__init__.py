@@ -15,6 +15,8 @@ from ..errors import Error
 # for is imported, so that `--help` is quick.
 COMMANDS = {
     "generate": "continue a prompt",
+    "chat": "talk with a model",
+    "serve": "answer OpenAI's and Anthropic's APIs, for coding agents and other clients",
     "info": "describe a checkpoint and whether it fits, without reading its weights",
     "convert": "write an MLX folder, lossless or with smaller experts",
     "eval": "measure perplexity, and divergence from a second checkpoint",
