@@ -123,7 +123,7 @@ class Server:
 def running(session, **changes):
     with (
         bind("127.0.0.1", 0) as bound,
-        serving(bound, session, session.tokenizer, settings(**changes)) as worker,
+        serving(bound, session, settings(**changes)) as worker,
     ):
         thread = threading.Thread(target=worker.run)
         thread.start()

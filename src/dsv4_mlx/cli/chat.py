@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
+import os
+import shlex
 import signal
 import sys
 import threading
@@ -14,12 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..runtime.reply import Piece
+from ..runtime.session import Session
 from ..text import releases
-from ..text.chat import Control, encode_chat, render_chat
 from ..text.decoding import Decoder
+from ..text.messages import Control
 from ..weights.progress import bar
+from . import chat_saved
 from .chat_options import add_chat_options, chat_options, effort, reply_length
-from .options import add_model_options, add_sampling_options, load_from
+from .options import add_model_options, add_sampling_options
+from .sessions import add_session_options, session_from
 
 HELP = """\
 /save FOLDER    write the conversation and its cache
@@ -31,7 +36,6 @@ HELP = """\
 Put several lines between two lines of \"\"\". Start with // to send a leading /.
 Ctrl-C stops a reply."""
 
-_MESSAGES, _CACHE = "conversation.json", "cache.safetensors"
 _FENCE = '"""'
 # A reply must not be able to drive the terminal.
 _PRINTABLE = {n: "\ufffd" for n in (*range(32), *range(127, 160)) if chr(n) not in "\n\t"}
@@ -41,18 +45,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_sampling_options(parser, max_tokens=200)
     add_chat_options(parser)
+    add_session_options(parser)
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--system-prompt")
-    start.add_argument("--resume", type=Path, metavar="FOLDER", help="one that /save wrote")
+    start.add_argument(
+        "--resume",
+        type=lambda text: Path(os.path.expanduser(text)),
+        metavar="FOLDER",
+        help="one that /save wrote",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     if args.resume:
-        _read(args.resume.expanduser())  # A wrong path should not cost the minutes of loading.
-    model, tokenizer = load_from(args)
-    chat = Chat(session_from(args, model, tokenizer), args)
+        chat_saved.read(args.resume)  # A wrong path should not cost a long load.
+    chat = Chat(session_from(args), args)
     if args.resume:
-        chat.load(args.resume.expanduser())
+        chat.load(args.resume)
+        # Flags outrank what was saved.
+        given = {"enable_thinking": args.thinking, "reasoning_effort": args.reasoning_effort}
+        chat.options |= {name: value for name, value in given.items() if value is not None}
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` editing and history.
@@ -72,19 +84,19 @@ def run(args: argparse.Namespace) -> None:
 
 
 class Chat:
-    def __init__(self, session: Any, args: argparse.Namespace) -> None:
+    def __init__(self, session: Session, args: argparse.Namespace) -> None:
         self.session, self.options = session, chat_options(args, session.tokenizer)
         self.sampling = {"temp": args.temp, "top_p": args.top_p, "seed": args.seed}
-        self.max_tokens = reply_length(args)
+        self.sampling["max_tokens"] = reply_length(args)
         system = [{"role": "system", "content": args.system_prompt}]
         self.messages: list[dict[str, Any]] = system if args.system_prompt else []
 
     def command(self, line: str) -> None:
         match line.strip().split(maxsplit=1):
             case ["/save", path]:
-                self.save(Path(path).expanduser())
+                self.save(_folder(path))
             case ["/load", path]:
-                self.load(Path(path).expanduser())
+                self.load(_folder(path))
             case ["/reset"]:
                 self.messages = [m for m in self.messages[:1] if m["role"] == "system"]
             case ["/think", "on" | "off" as state]:
@@ -99,13 +111,12 @@ class Chat:
 
     def answer(self, text: str) -> None:
         messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = encode_chat(self.session.tokenizer, messages, **self.options)
         shown = _Display(self.options["enable_thinking"])
         decoder, finish = Decoder(self.session.tokenizer), None
         try:
             with (
                 _interruptible() as check,
-                contextlib.closing(self._stream(prompt, check)) as reply,
+                contextlib.closing(self._stream(messages, check)) as reply,
             ):
                 for piece in reply:
                     shown.add(decoder.decode(piece.tokens))
@@ -115,15 +126,17 @@ class Chat:
             pass
         shown.add([decoder.flush()])
         shown.end()
-        if shown.message["content"] or finish == "stop":
+        if finish or shown.message["content"] or shown.message["reasoning_content"]:
             self.messages = [*messages, shown.message]
         else:
-            _note("There was no answer yet, so that message is forgotten.")
+            _note("The reply had not begun, so that message is forgotten.")
         ending = {None: "Stopped. ", "length": "Reached --max-tokens or the context's end. "}
-        _note(ending.get(finish, "") + describe(self.session.stats))
+        _note(ending.get(finish, "") + str(self.session.stats))
 
-    def _stream(self, prompt: list[int], check: Callable[[], None]) -> Generator[Any, None, None]:
-        with bar("Reading the prompt", len(prompt), "tok") as shown:
+    def _stream(
+        self, messages: list[dict[str, Any]], check: Callable[[], None]
+    ) -> Generator[Piece, None, None]:
+        with bar("Reading the prompt", 1, "tok") as shown:
 
             def progress(done: int, total: int) -> None:
                 shown.total = total
@@ -133,45 +146,33 @@ class Chat:
                 check()
 
             yield from self.session.stream(
-                prompt, max_tokens=self.max_tokens, progress=progress, **self.sampling
+                messages, progress=progress, **self.sampling, **self.options
             )
 
     def save(self, folder: Path) -> None:
         if not self.messages:
             raise Error("There is nothing to save yet. Send a message first.")
-        text = json.dumps({"version": 1, "options": self.options, "messages": self.messages})
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            # The words first: a cache can be computed again.
-            partial = folder / f"{_MESSAGES}.partial"
-            partial.write_text(text)
-            partial.replace(folder / _MESSAGES)
-        except (OSError, ValueError) as error:
-            raise Error(f"Cannot write to {folder}: {error}. Choose another folder.") from None
-        self.session.save(folder / _CACHE)
+        # The words first: a cache can be computed again.
+        chat_saved.write(folder, self.messages, self.options)
+        if self.session.tokens:
+            self.session.save(folder / chat_saved.CACHE)
         _note(f"Saved {len(self.messages)} messages in {folder}.")
 
     def load(self, folder: Path) -> None:
-        self.messages, options = _read(folder)
+        self.messages, options = chat_saved.read(folder)
         self.options |= options
         try:
-            self.session.load(folder / _CACHE)
+            self.session.load(folder / chat_saved.CACHE)
         except Error as error:
             warnings.warn(f"The conversation will be read again. {error}", stacklevel=1)
         _note(f"Resumed {len(self.messages)} messages from {folder}.")
 
 
-def _read(folder: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The messages and the way of thinking. The format is that of whichever model is loaded."""
-    try:
-        saved = json.loads((folder / _MESSAGES).read_bytes())
-        if saved["version"] != 1:
-            raise ValueError(f"it has version {saved['version']!r}")
-        render_chat(saved["messages"], **saved["options"])
-        options = {name: saved["options"][name] for name in ("enable_thinking", "reasoning_effort")}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, Error) as error:
-        raise Error(f"Cannot resume {folder}: {error}. Give a folder that /save wrote.") from None
-    return saved["messages"], options
+def _folder(typed: str) -> Path:
+    """Spaces may be bare, or quoted or escaped, as a terminal writes a folder dropped on it."""
+    with contextlib.suppress(ValueError):
+        (typed,) = shlex.split(typed)
+    return Path(os.path.expanduser(typed))
 
 
 class _Display:
@@ -228,16 +229,26 @@ def _interruptible() -> Iterator[Callable[[], None]]:
 
 
 def _inputs(interactive: bool) -> Iterator[str]:
-    prompts = (">> ", ".. ") if interactive else ("", "")
+    def read(prompt: str) -> str:
+        line = input(prompt if interactive else "")
+        # Python lets bytes that are not UTF-8 through in some locales, as lone surrogates.
+        return line.encode(errors="surrogateescape").decode("utf-8-sig").removesuffix("\r")
+
     while True:
         try:
-            if (line := input(prompts[0])).strip() == _FENCE:
-                line = "\n".join(iter(lambda: input(prompts[1]), _FENCE))
+            if (line := read(">> ")).strip() == _FENCE:
+                lines = []
+                with contextlib.suppress(EOFError):
+                    while (line := read(".. ")).strip() != _FENCE:
+                        lines.append(line)
+                line = "\n".join(lines)
                 line = "/" + line if line.startswith("/") else line
         except EOFError:
             return
         except UnicodeDecodeError as error:
-            raise Error(f"The input is not UTF-8 text ({error}). Send it as UTF-8.") from None
+            if not interactive:
+                raise Error(f"The input is not UTF-8 text ({error}). Save it as UTF-8.") from None
+            _note("dsv4: That was not UTF-8 text. Type it again.")
         except KeyboardInterrupt:
             if not interactive:
                 raise

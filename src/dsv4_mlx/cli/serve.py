@@ -14,7 +14,8 @@ from pathlib import PurePath
 from ..errors import Error
 from ..text import releases
 from .chat_options import add_chat_options, chat_options, reply_length
-from .options import add_model_options, add_sampling_options, load_from, number
+from .options import add_model_options, add_sampling_options, number
+from .sessions import add_session_options, session_from
 
 _KEY_VARIABLE = "DSV4_API_KEY"
 
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_sampling_options(parser, max_tokens=200)
     add_chat_options(parser)
+    add_session_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,8 +50,9 @@ def run(args: argparse.Namespace) -> None:
         host, port = bound.getsockname()[:2]
         if key is None and not is_loopback(host):
             warnings.warn(f"Anyone who reaches {host} can call. Set {_KEY_VARIABLE}.", stacklevel=1)
-        model, tokenizer = load_from(args)
-        chat, longest = chat_options(args, tokenizer), model.config.max_position_embeddings
+        session = session_from(args)
+        chat = chat_options(args, session.tokenizer)
+        longest = session.model.config.max_position_embeddings
         settings = Settings(
             name=PurePath(args.model or "dsv4-demo").name or "dsv4",
             release=releases.named(chat["release"]),
@@ -63,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
         )
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
         logging.getLogger("dsv4_mlx.serve").setLevel(logging.INFO)
-        with serving(bound, session_from(args, model, tokenizer), tokenizer, settings) as worker:
+        with serving(bound, session, settings) as worker:
 
             def stop(number: int, _: object) -> None:
                 """Between steps, so that the cache is stored. A second signal is immediate."""

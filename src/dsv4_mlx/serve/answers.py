@@ -35,7 +35,7 @@ class Answer(Exchange):
         chunks, watch = [], self._watch
         if self._processor is None:
             # The first event carries the cached count, which is known only now.
-            self._processor, chunks = self._start(output.cached_tokens)
+            self._processor, chunks = self._start(output.prompt_tokens, output.cached_tokens)
         # Token by token, so that usage ends at a stop string however many were drafted.
         for token in output.tokens:
             if not watch.done:
@@ -65,8 +65,8 @@ class Answer(Exchange):
         named = self._api in (MESSAGES, RESPONSES)
         return event(json.dumps(body), body["type"] if named else None)
 
-    def _start(self, cached: int) -> tuple[StreamProcessor, list[InferenceChunk]]:
-        size, prepared = len(self.work.prompt), self._prepared
+    def _start(self, size: int, cached: int) -> tuple[StreamProcessor, list[InferenceChunk]]:
+        prepared = self._prepared
         self._whole = self._api.response(self._id, self._name, int(time.time()), size, cached)
         usage = PromptUsage(prompt_tokens=size, prompt_cache_hit_tokens=cached)
         opened = InferenceChunk.text(self._watch.feed(prepared.opened))

@@ -53,14 +53,12 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(
-    bound: socket.socket, session: Any, tokenizer: Any, settings: Settings
-) -> Iterator[Worker]:
+def serving(bound: socket.socket, session: Any, settings: Settings) -> Iterator[Worker]:
     """Answer HTTP in the background. Replies are made by whichever thread runs the worker."""
     worker = Worker(session, settings.max_queue)
     # Two at a time bounds the memory of parsing, and one huge prompt does not hold up the rest.
     with ThreadPoolExecutor(2, "dsv4-prepare") as pool:
-        app = _app(worker, pool, tokenizer, settings)
+        app = _app(worker, pool, session.tokenizer, settings)
         config = uvicorn.Config(
             Guard(app, is_loopback(bound.getsockname()[0]), settings.api_key),
             log_config=None,
@@ -103,7 +101,7 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
 
     async def count_tokens(request: Request) -> Response:
         exchange = await read(request, partial(Answer, MESSAGES))
-        return JSONResponse({"input_tokens": len(exchange.work.prompt)})
+        return JSONResponse({"input_tokens": exchange.work.size})
 
     async def models(request: Request) -> Response:
         model = {

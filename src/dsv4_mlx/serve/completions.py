@@ -18,7 +18,7 @@ from .worker import Output, Work
 def prepare(body: dict[str, Any], tokenizer: Any, settings: Settings) -> Exchange:
     fields.COMPLETIONS(body, "")
     prompt = _prompt(body.get("prompt"), tokenizer, settings.context)
-    work = work_for(prompt, body, settings, stop=stops_of(body))
+    work = work_for(prompt, len(prompt), body, settings, stop=stops_of(body))
     return Completion(work, body, settings.name)
 
 
@@ -61,9 +61,9 @@ class Completion(Exchange):
     def _json(self, text: str, output: Output) -> str:
         choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": output.finish_reason}
         usage = {
-            "prompt_tokens": len(self.work.prompt),
+            "prompt_tokens": output.prompt_tokens,
             "completion_tokens": self._count,
-            "total_tokens": len(self.work.prompt) + self._count,
+            "total_tokens": output.prompt_tokens + self._count,
             "prompt_tokens_details": {"cached_tokens": output.cached_tokens},
         }
         return json.dumps(

@@ -15,12 +15,12 @@ import deepseek_recipe as recipe
 
 from ..text import chat
 from ..text.releases import DSML, END_THINK, V41
-from . import fields
+from . import fields, images
 from .calls import SPECIAL_TOKENS
 from .prompts import require_fit, stops_of, work_for
 from .refusal import Refusal
-from .settings import Settings
-from .worker import Budget, Work
+from .settings import IMAGE_TOKENS, Settings
+from .worker import Budget, Chat, Work
 
 _ALIAS = "loaded"
 _READ_BY_RECIPE = ("messages", "system", "input", "instructions", "tools", "tool_choice", "stream")
@@ -58,10 +58,9 @@ def prepare(
     version = recipe.ModelVersion.DeepseekV4Pro
     version = recipe.ModelVersion.DeepseekV41Flash if settings.release is V41 else version
     options = recipe.ConversionOptions(default_thinking_mode=thinking)
+    options = options.with_model_alias(_ALIAS, version).with_special_tokens(images.SPECIAL_TOKENS)
     try:
-        request, generator = _convert(
-            api, body, options.with_model_alias(_ALIAS, version), reply_id, settings.name
-        )
+        request, generator = _convert(api, body, options, reply_id, settings.name)
     except recipe.ConversionError as error:
         raise Refusal(json.loads(error.body)["error"]["message"][:1000]) from None
     except ValueError as error:
@@ -71,19 +70,18 @@ def prepare(
     messages, tools = conversation.messages, conversation.tools
     forced = conversation.tool_choice == "required"
     continued = _continues(api, messages, forced)
-    prompt = chat.pieces(
-        [_message(message) for message in messages],
-        release=settings.release.name,
-        tools=[_tool(tool) for tool in tools if not tool.defer_loading],
-        enable_thinking=thinking,
-        reasoning_effort=effort,
-        continue_final_message=continued,
-    )
     opened = chat.markup(f"\n\n<{settings.release.calls}>\n") if forced else []
     if forced and len(tools) == 1:
         opened += [*chat.markup(f"<{settings.release.invoke}"), f' name="{tools[0].name}">\n']
-    require_fit(tokenizer, prompt, settings.context)
-    ids = chat.encode_pieces(tokenizer, prompt + opened)
+    form = {
+        "release": settings.release.name,
+        "tools": [_tool(tool) for tool in tools if not tool.defer_loading],
+        "enable_thinking": thinking,
+        "reasoning_effort": effort,
+        "continue_final_message": continued,
+    }
+    whole = Chat([_message(m) for m in messages], form, chat.encode_pieces(tokenizer, opened))
+    prompt, size = _encode(whole, tokenizer, settings.context)
 
     stage = _stage(messages[-1] if continued else None) if thinking else None
     budget = None
@@ -98,7 +96,16 @@ def prepare(
     single = body.get("parallel_tool_calls") is False or bool(
         _at(body, "tool_choice", "disable_parallel_tool_use")
     )
-    return Prepared(work_for(ids, body, settings, budget), generator, parsing, opened, single)
+    work = work_for(prompt, size, body, settings, budget)
+    return Prepared(work, generator, parsing, opened, single)
+
+
+def _encode(whole: Chat, tokenizer: Any, context: int) -> tuple[list[int] | Chat, int]:
+    pieces = chat.pieces(whole.messages, **whole.options)
+    require_fit(tokenizer, pieces, context)
+    encoded = chat.encode_pieces(tokenizer, pieces)
+    ids = encoded + whole.reply_start
+    return whole if encoded.images else ids, len(ids) + len(encoded.images) * (IMAGE_TOKENS - 1)
 
 
 def _at(body: Mapping[str, Any], name: str, member: str) -> Any:
@@ -196,7 +203,7 @@ def _message(message: recipe.Message) -> dict[str, Any]:
     tools = message.tools if isinstance(message, recipe.SystemMessage) else None
     return {
         "role": message.role,
-        "content": message.content,
+        "content": images.content_of(message),
         "reasoning_content": message.reasoning_content,
         "tool_call_id": message.tool_call_id,
         "tool_calls": [

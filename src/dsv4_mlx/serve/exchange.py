@@ -71,8 +71,7 @@ class Reply(Response):
         self, outputs: asyncio.Queue[Output | Refusal], scope: Scope, receive: Receive, send: Send
     ) -> None:
         exchange, clock = self._exchange, asyncio.get_running_loop().time
-        if exchange.stream:
-            await self._send(send, "")
+        # The status waits for the first output, so that a prompt that the model refuses gets a 400.
         due = clock() + self._keep_alive
         while not exchange.finished:
             try:

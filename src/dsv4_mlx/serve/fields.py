@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from . import images
 from .refusal import Refusal
 
 Rule = Callable[[Any, str], None]
@@ -84,9 +85,9 @@ class Content:
     def __call__(self, value: Any, where: str) -> None:
         for part, place in _objects(value, where):
             kind = part.get("type")
-            if kind in ("image", "image_url", "input_image"):
-                raise Refusal(f"{place} is an image, and this model reads only text. Remove it.")
-            if kind is not None and kind not in self.types:
+            if kind in images.TYPES:
+                images.check(part, place)
+            elif kind is not None and kind not in self.types:
                 raise Refusal(f"{place} has the unsupported type {kind!r:.40}. Send it as text.")
             for name in ("function_call", "audio"):
                 only(None, why="it would not reach the model")(part.get(name), f"{place}.{name}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from .refusal import Refusal
 from .settings import Settings
-from .worker import Budget, Work
+from .worker import Budget, Chat, Work
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _LENGTHS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
@@ -32,14 +32,15 @@ def require_fit(tokenizer: Any, prompt: list[str], context: int) -> None:
 
 
 def work_for(
-    prompt: list[int],
+    prompt: list[int] | Chat,
+    size: int,
     body: Mapping[str, Any],
     settings: Settings,
     budget: Budget | None = None,
     **options: Any,
 ) -> Work:
-    if len(prompt) >= settings.context:
-        raise _too_long(len(prompt), settings.context)
+    if size >= settings.context:
+        raise _too_long(size, settings.context)
     asked = next((body[name] for name in _LENGTHS if name in body), settings.max_tokens)
     options = settings.sampling | options
     options |= {ours: body[name] for name, ours in _SAMPLING.items() if name in body}
@@ -50,7 +51,7 @@ def work_for(
     # Only the likeliest token is left. To mlx-lm's samplers, a top_p of 0 would mean no limit.
     if body.get("top_p") == 0:
         options |= {"temp": 0.0, "top_p": 1.0}
-    return Work(prompt, min(asked, settings.context - len(prompt)), options, budget)
+    return Work(prompt, size, min(asked, settings.context - size), options, budget)
 
 
 def stops_of(body: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,8 @@ MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 """Arrays, objects and their members, in one body. Each costs far more memory than its bytes."""
+IMAGE_TOKENS = 1024
+"""The most that one image becomes."""
 MAX_CONNECTIONS = 200
 """Under the 256 open files that macOS allows a process by default."""
 

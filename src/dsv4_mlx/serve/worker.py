@@ -7,10 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
+from ..runtime.sampling import BadLogits
+from ..text.chat import Messages
 from .refusal import Refusal
 
 log = logging.getLogger("dsv4_mlx.serve")
@@ -28,8 +30,19 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Chat:
+    """A prompt with images, which ids alone cannot carry."""
+
+    messages: Messages
+    options: dict[str, Any]
+    reply_start: list[int]
+
+
+@dataclass(frozen=True)
 class Work:
-    prompt: list[int]
+    prompt: list[int] | Chat
+    size: int
+    """The prompt's tokens, with each image at its largest."""
     max_tokens: int
     options: dict[str, Any]
     """For `Session.stream`."""
@@ -40,6 +53,7 @@ class Work:
 class Output:
     text: str
     tokens: list[int]
+    prompt_tokens: int
     cached_tokens: int
     finish_reason: str | None
 
@@ -104,32 +118,28 @@ class Worker:
                 raise _Cancelled
 
         try:
+            check()
             with closing(self._generate(job.work, check)) as outputs:
                 for output in outputs:
                     job.deliver(output)
                     if output.finish_reason is None:
                         check()
         except _Cancelled:
+            log.info("A reply was ended early, by a stop string or a hang-up.")
             job.deliver(_stopped())
         except Error as error:
             log.warning("%s", error)
-            job.deliver(Refusal(str(error), 500))
+            job.deliver(Refusal(str(error), 500 if isinstance(error, BadLogits) else 400))
         # One request's fault must not end the server.
         except Exception as error:
             log.exception("A request failed.")
             job.deliver(Refusal(f"The model failed ({type(error).__name__}). See its log.", 500))
         else:
-            stats = self._session.stats
-            log.info(
-                "%d prompt tokens (%d cached) at %.0f/s, %d generated at %.1f/s%s",
-                *(stats.prompt_tokens, stats.cached_tokens, stats.prefill_tps),
-                *(stats.generated_tokens, stats.decode_tps),
-                f", {stats.accepted} of {stats.drafted} drafts accepted" if stats.drafted else "",
-            )
+            log.info("%s", self._session.stats)
 
     def _generate(self, work: Work, progress: Callable[..., None]) -> Generator[Output, None, None]:
         budget, reasoning = work.budget, []
-        with closing(self._stream(work.prompt, work.max_tokens, work, progress)) as outputs:
+        with closing(self._stream(work, [], progress)) as outputs:
             for output in outputs:
                 yield output
                 if budget and {budget.end, budget.call} & set(output.tokens):
@@ -140,20 +150,24 @@ class Worker:
                         break
             else:
                 return
-        yield Output("", [budget.end], output.cached_tokens, None)
-        prompt = [*work.prompt, *reasoning, budget.end]
-        yield from self._stream(prompt, work.max_tokens - len(reasoning) - 1, work, progress)
+        yield replace(output, text="", tokens=[budget.end])
+        yield from self._stream(work, [*reasoning, budget.end], progress)
 
     def _stream(
-        self, prompt: list[int], max_tokens: int, work: Work, progress: Callable[..., None]
+        self, work: Work, said: list[int], progress: Callable[..., None]
     ) -> Generator[Output, None, None]:
-        stream = self._session.stream(
-            prompt, max_tokens=max_tokens, progress=progress, **work.options
-        )
+        """The rest of a reply that starts with `said`."""
+        options = work.options | {"max_tokens": work.max_tokens - len(said), "progress": progress}
+        if isinstance(chat := work.prompt, Chat):
+            options |= chat.options | {"_reply_start": chat.reply_start + said}
+            stream = self._session.stream(chat.messages, **options)
+        else:
+            stream = self._session.stream(chat + said, **options)
         with closing(stream):
             for piece in stream:
-                cached = self._session.stats.cached_tokens
-                yield Output(piece.text, list(piece.tokens), cached, piece.finish_reason)
+                stats = self._session.stats
+                counts = stats.prompt_tokens, stats.cached_tokens
+                yield Output(piece.text, list(piece.tokens), *counts, piece.finish_reason)
 
 
 def _stopped() -> Refusal:

@@ -19,6 +19,15 @@ from .messages import Call, Control, Placeholder, Turn, read_turns, to_json
 from .releases import ASSISTANT, BOS, DSML, END_THINK, EOS, REMINDER, SYSTEM, TASKS, THINK, USER
 
 Messages = Sequence[Mapping[str, Any]]
+OPTIONS = (
+    "release",
+    "tools",
+    "enable_thinking",
+    "reasoning_effort",
+    "drop_thinking",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 _MARKS = re.compile(f"({DSML}|{THINK}|{END_THINK})")
 
 
@@ -29,10 +38,22 @@ class Encoded(list[int]):
     """As the messages gave them, in the order of their placeholders."""
 
 
-def encode_chat(tokenizer: Any, messages: Messages, **options: Any) -> Encoded:
-    """The prompt's ids. Takes the options of `pieces`; the release defaults to the tokenizer's."""
+def encode_chat(
+    tokenizer: Any, messages: Messages, *, _reply_start: Sequence[int] = (), **options: Any
+) -> Encoded:
+    """The prompt's ids. Takes the options of `pieces`; the release defaults to the tokenizer's.
+
+    `_reply_start` is for the server, which begins some replies for the model.
+    """
+    if unknown := options.keys() - set(OPTIONS):
+        raise Error(
+            f"{min(unknown)} is not an option of generation or of the chat format, whose options "
+            f"are {', '.join(OPTIONS)}. Check its spelling."
+        )
     options["release"] = options.get("release") or release_of(tokenizer).name
-    return encode_pieces(tokenizer, pieces(messages, **options))
+    ids = encode_pieces(tokenizer, pieces(messages, **options))
+    ids.extend(_reply_start)
+    return ids
 
 
 def render_chat(messages: Messages, **options: Any) -> str:

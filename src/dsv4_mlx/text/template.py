@@ -10,18 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import Error
-from .chat import Messages, pieces
+from .chat import OPTIONS, Messages, pieces
 from .releases import DSML, RELEASES, Release
 
-_OPTIONS = (
-    "release",
-    "tools",
-    "enable_thinking",
-    "reasoning_effort",
-    "drop_thinking",
-    "add_generation_prompt",
-    "continue_final_message",
-)
 _INVOKE = re.compile(rf'<{DSML} ?invoke\s+name="([^"]+)"\s*>(.*?)</{DSML} ?invoke>', re.DOTALL)
 _PARAMETER = re.compile(
     rf'<{DSML} ?parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</{DSML} ?parameter>',
@@ -39,7 +30,7 @@ class Template:
     def pieces(self, conversation: Messages, **given: Any) -> list[str]:
         """As with a Jinja template, unknown options are ignored and no turn is opened unasked."""
         options: dict[str, Any] = {"release": self.release.name, "add_generation_prompt": False}
-        options |= {name: given[name] for name in _OPTIONS if given.get(name) is not None}
+        options |= {name: given[name] for name in OPTIONS if given.get(name) is not None}
         # DeepSeek's encoder and vLLM have their own names for the switch.
         if (mode := given.get("thinking_mode")) is not None:
             if mode not in ("thinking", "chat"):
