@@ -24,7 +24,7 @@ def test_plans_follow_the_ratios():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "deepseek_v41"),
+        ("model_type", "deepseek_v3"),
         ("scoring_func", "sigmoid"),
         ("hidden_size", None),
         ("hidden_size", "128"),

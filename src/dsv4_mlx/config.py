@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from .errors import Error
 
@@ -19,7 +19,6 @@ RATIOS = (0, INDEXED_RATIO, 128)
 
 # Settings that change the maths, with the one value that is implemented.
 _FIXED = {
-    "model_type": "deepseek_v4",
     "qk_rope_head_dim": ROPE_DIMS,
     "num_key_value_heads": 1,
     "n_shared_experts": 1,
@@ -43,7 +42,11 @@ _MULTIPLIED = (
     ("o_lora_rank", "o_groups"),
     ("hidden_size", "hc_mult"),
 )
-_MAY_BE_ZERO = {"num_hash_layers", "swiglu_limit", "dspark_block_size", "hc_eps"}
+_MAY_BE_ZERO = {"num_hash_layers", "swiglu_limit", "hc_eps"}
+
+T = TypeVar("T")
+Rules = dict[str, tuple[bool, str]]
+"""By key: whether its value is sound, and what a sound one is."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,9 @@ class LayerPlan:
 class Config:
     """The sizes of a DeepSeek V4 model, named as in its config.json."""
 
+    model_type: ClassVar[str] = "deepseek_v4"
+    known_ratios: ClassVar[tuple[int, ...]] = RATIOS
+
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
@@ -118,32 +124,34 @@ class Config:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Config:
         """Read the contents of a config.json. Keys that do not bear on the maths are ignored."""
+        from .config_v41 import Config41
+
+        kinds = (Config, Config41)
+        named = values.get("model_type", cls.model_type)
+        for kind in kinds:
+            if kind.model_type == named:
+                return kind._read(values)
+        known = " and ".join(repr(kind.model_type) for kind in kinds)
+        raise refusal("model_type", named, f"only {known} are supported")
+
+    @classmethod
+    def _read(cls, values: Mapping[str, Any]) -> Config:
         for key, wanted in _FIXED.items():
             if values.get(key, wanted) != wanted:
-                raise _refusal(key, values[key], f"only {wanted!r} is supported")
+                raise refusal(key, values[key], f"only {wanted!r} is supported")
         values = _from_transformers(values) | {k: v for k, v in values.items() if v is not None}
-        known = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
-        missing = [f.name for f in fields(cls) if f.default is MISSING and f.name not in known]
-        if missing:
-            raise Error(
-                f"The config lacks {', '.join(missing)}. "
-                "Use the config.json that came with a DeepSeek V4 checkpoint."
-            )
-        if not isinstance(known["compress_ratios"], list | tuple):
-            raise _refusal("compress_ratios", known["compress_ratios"], "it must be a list")
-        known["compress_ratios"] = tuple(known["compress_ratios"])
-        if "rope_scaling" in known:
-            known["rope_scaling"] = _read_yarn(known["rope_scaling"])
-        return cls(**known)
+        if "rope_scaling" in values:
+            values["rope_scaling"] = _read_yarn(values["rope_scaling"])
+        return read_record(cls, values)
 
     def __post_init__(self) -> None:
-        _check_numbers(self)
-        layers, index_dim = self.num_hidden_layers, self.index_head_dim
+        check_numbers(self)
+        layers, index_dim, ratios = self.num_hidden_layers, self.index_head_dim, self.known_ratios
         rules = {
             "compress_ratios": (
                 len(self.compress_ratios) >= layers
-                and all(type(r) is int and r in RATIOS for r in self.compress_ratios),
-                f"it needs one of {RATIOS} for each of the {layers} layers (num_hidden_layers)",
+                and all(type(r) is int and r in ratios for r in self.compress_ratios),
+                f"it needs one of {ratios} for each of the {layers} layers (num_hidden_layers)",
             ),
             "head_dim": (
                 self.head_dim > ROPE_DIMS and self.head_dim % 64 == 0,
@@ -163,12 +171,10 @@ class Config:
                 "it cannot exceed n_routed_experts",
             ),
         }
-        for key, (holds, rule) in rules.items():
-            if not holds:
-                raise _refusal(key, getattr(self, key), rule)
+        enforce(self, rules)
         for key, other in _MULTIPLIED:
             if getattr(self, key) * getattr(self, other) > _MAX_SIZE // 2:
-                raise _refusal(key, getattr(self, key), f"its product with {other} is too large")
+                raise refusal(key, getattr(self, key), f"its product with {other} is too large")
 
     def plan(self, index: int) -> LayerPlan:
         """The plan of layer `index`. Draft stages are numbered on from the last layer."""
@@ -189,14 +195,12 @@ def _from_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
         rates = values.get("compress_rates")
         ratios = _LAYER_TYPES | (rates if isinstance(rates, dict) else {})
         if not all(isinstance(kind, str) and kind in ratios for kind in kinds):
-            raise _refusal("layer_types", kinds, f"only {', '.join(_LAYER_TYPES)} are known")
+            raise refusal("layer_types", kinds, f"only {', '.join(_LAYER_TYPES)} are known")
         found["compress_ratios"] = [ratios[kind] for kind in kinds]
     if isinstance(kinds := values.get("mlp_layer_types"), list):
         hashed = found["num_hash_layers"] = kinds.count("hash_moe")
         if kinds != ["hash_moe"] * hashed + ["moe"] * (len(kinds) - hashed):
-            raise _refusal(
-                "mlp_layer_types", kinds, "it must list hash_moe layers, then moe layers"
-            )
+            raise refusal("mlp_layer_types", kinds, "it must list hash_moe layers, then moe layers")
     if isinstance(rope := values.get("rope_parameters"), dict):
         rope = rope.get("compress", rope)
         if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "default":
@@ -206,31 +210,59 @@ def _from_transformers(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_yarn(scaling: Any) -> Yarn:
     if not isinstance(scaling, Mapping) or scaling.get("type", scaling.get("rope_type")) != "yarn":
-        raise _refusal("rope_scaling", scaling, "only YaRN is supported")
+        raise refusal("rope_scaling", scaling, "only YaRN is supported")
     try:
         yarn = Yarn(**{f.name: scaling[f.name] for f in fields(Yarn) if f.name in scaling})
     except TypeError:
         rule = "it needs factor and original_max_position_embeddings"
-        raise _refusal("rope_scaling", scaling, rule) from None
-    _check_numbers(yarn)
+        raise refusal("rope_scaling", scaling, rule) from None
+    check_numbers(yarn)
     return yarn
 
 
-def _check_numbers(record: Config | Yarn) -> None:
+def read_record(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """A dataclass from the keys that are its fields' names after `prefix`."""
+    known: dict[str, Any] = {}
+    missing = []
+    for field in fields(kind):  # type: ignore[arg-type]
+        value = values.get(prefix + field.name)
+        if value is None:
+            missing += [prefix + field.name] * (field.default is MISSING)
+        elif not str(field.type).startswith("tuple"):
+            known[field.name] = value
+        elif isinstance(value, list | tuple):
+            known[field.name] = tuple(value)
+        else:
+            raise refusal(prefix + field.name, value, "it must be a list")
+    if missing:
+        raise Error(
+            f"The config lacks {', '.join(missing)}. "
+            "Use the config.json that came with a DeepSeek V4 checkpoint."
+        )
+    return kind(**known)
+
+
+def check_numbers(record: Any, prefix: str = "") -> None:
     for field in fields(record):
         kinds = {"int": (int,), "float": (int, float)}.get(str(field.type))
         if kinds is None:
             continue
-        value = getattr(record, field.name)
+        key, value = prefix + field.name, getattr(record, field.name)
         if type(value) not in kinds or not 0 <= value < math.inf:
-            raise _refusal(field.name, value, f"it must be a positive {field.type}")
+            raise refusal(key, value, f"it must be a positive {field.type}")
         if field.type == "int" and value > _MAX_SIZE:
-            raise _refusal(field.name, value, "it is too large")
-        if value == 0 and field.name not in _MAY_BE_ZERO:
-            raise _refusal(field.name, value, "it cannot be zero")
+            raise refusal(key, value, "it is too large")
+        if value == 0 and key not in _MAY_BE_ZERO and field.default != 0 and key[-3:] != "_id":
+            raise refusal(key, value, "it cannot be zero")
 
 
-def _refusal(key: str, value: object, rule: str) -> Error:
+def enforce(record: Any, rules: Rules, prefix: str = "") -> None:
+    for key, (holds, rule) in rules.items():
+        if not holds:
+            raise refusal(prefix + key, getattr(record, key), rule)
+
+
+def refusal(key: str, value: object, rule: str) -> Error:
     return Error(
         f"The config has {key} = {value!r:.400}, but {rule}. "
         "Check that the config belongs to a DeepSeek V4 checkpoint."
