@@ -6,7 +6,10 @@ import argparse
 from typing import Any
 
 from ..runtime.session import CACHE_BYTES, Session
+from ..runtime.store import Store
+from ..weights.drafters import find_gguf
 from .options import load_from, number
+from .steering import add_steering_options, apply_steering, steering_of
 
 
 def add_session_options(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +29,7 @@ def add_session_options(parser: argparse.ArgumentParser) -> None:
     )
     drafting.add_argument("--no-draft", dest="draft", action="store_false", help="never draft")
     parser.set_defaults(draft="auto")
+    add_steering_options(parser)
 
 
 def session_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -38,5 +42,12 @@ def session_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def session_from(args: argparse.Namespace) -> Session:
     """The session that the flags of `add_model_options` and `add_session_options` ask for."""
+    # Every path first, since loading can take minutes.
+    steering, options = steering_of(args), session_options(args)
+    if args.cache_dir is not None:
+        Store(args.cache_dir, options["cache_bytes"])
+    if args.draft not in ("auto", False):
+        find_gguf(args.draft)
     model, tokenizer = load_from(args)
-    return Session(model, tokenizer, **session_options(args))
+    apply_steering(model, steering)
+    return Session(model, tokenizer, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from dataclasses import fields
 from typing import Any
 
 import mlx.core as mx
@@ -68,12 +69,17 @@ def _summary(array: mx.array) -> list[mx.array]:
         # A copy, because CUDA moves whatever the host reads into slower memory.
         return [array.flatten().view(mx.uint8) + 0]
     words = array.reshape(-1, row // array.itemsize).view(mx.uint32)
-    return [words.sum(axis=0), words.sum(axis=1)]
+    # Sums wrap, so they can miss one change to every word, such as a flipped sign.
+    return [words.sum(axis=0), words.sum(axis=1), words[0] + 0]
 
 
 def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
     """The settings and the tensors of the trunk. A drafter changes no row."""
-    settings: list[Any] = [model.config, model.dtype, model.round_trips]
+    # Without the defaults, so that a release that adds a config key orphans nobody's files.
+    config = {
+        f.name: v for f in fields(model.config) if (v := getattr(model.config, f.name)) != f.default
+    }
+    settings: list[Any] = [sorted(config.items()), model.dtype, model.round_trips]
     arrays: dict[str, mx.array] = {}
     for path, module in sorted(model.named_modules(), key=lambda pair: pair[0]):
         if path.partition(".")[0] == "mtp":

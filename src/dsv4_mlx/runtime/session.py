@@ -10,7 +10,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -29,7 +28,7 @@ from .reply import Piece, Reply
 from .sampling import BadLogits, Sampler, require_number
 from .speculation import speculate
 from .stats import Stats
-from .store import Store
+from .store import Store, path_of
 from .timeline import Timeline, trail_length
 
 CACHE_BYTES = 10 * 10**9
@@ -70,7 +69,7 @@ class Session:
                 "Use the one that dsv4_mlx.load returns."
             )
         require_number("cache_bytes", cache_bytes)
-        self._store = None if cache_dir is None else Store(_path(cache_dir), cache_bytes)
+        self._store = None if cache_dir is None else Store(cache_dir, cache_bytes)
         if getattr(model, "pending", None):
             model(mx.array([[0]]))  # A lazy model holds stand-ins until its first call.
         # No other thread could evaluate what this one left lazy.
@@ -151,7 +150,7 @@ class Session:
         """Write the cache of `tokens` to a file."""
         self._follow_model()
         try:
-            cache_file.write(_path(path), self._timeline, self._fingerprint.digest())
+            cache_file.write(path_of(path), self._timeline, self._fingerprint.digest())
         except OSError as error:
             raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
@@ -160,7 +159,7 @@ class Session:
         self._cancel()
         self._follow_model()
         try:
-            timeline = cache_file.read(_path(path), self._fingerprint.digest())
+            timeline = cache_file.read(path_of(path), self._fingerprint.digest())
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         except Error as error:
@@ -214,6 +213,8 @@ class Session:
             started = time.perf_counter()
             self._prefill(timeline, tokens, progress)
             so_far = self._so_far = tokens.tolist()
+            read = len(tokens) - stats.cached_tokens
+            stats.prefill_tps = read / (time.perf_counter() - started)
             first, uncounted = started, 0
             for count, run in enumerate(self._decode(timeline, so_far, sampler, reply.left)):
                 piece, now = reply.add(run), time.perf_counter()
@@ -223,7 +224,7 @@ class Session:
                     stats.decode_tps = (stats.generated_tokens - uncounted) / (now - first)
                 else:
                     first, uncounted = now, stats.generated_tokens
-                    stats.prefill_tps = (len(tokens) - stats.cached_tokens) / (now - started)
+                    stats.prefill_tps = read / (now - started)
                 if piece.finish_reason:
                     break
                 yield piece
@@ -290,9 +291,3 @@ def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
     if (drafter := drafters.own(model)) is None:
         raise Error("This model came without a drafter. Give the path of a drafter's GGUF file.")
     return drafter
-
-
-def _path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-        raise Error(f"{path!r:.80} is not a path. Pass a string or a pathlib.Path.")
-    return Path(path).expanduser()

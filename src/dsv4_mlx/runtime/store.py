@@ -32,7 +32,7 @@ _STALE_SHARE = 64
 
 class Store:
     def __init__(self, folder: str | os.PathLike[str], budget: int) -> None:
-        self.folder, self.budget = Path(folder).expanduser().absolute(), budget
+        self.folder, self.budget = path_of(folder).absolute(), budget
         self._seen: dict[tuple[Path, int, int], tuple[Outline, str] | None] = {}
         """By path, inode and size. None for a file that is of no use."""
         self._warned: set[object] = set()
@@ -165,6 +165,12 @@ class Store:
         if key not in self._warned:
             self._warned.add(key)
             warnings.warn(message, CacheWarning, stacklevel=2)
+
+
+def path_of(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise Error(f"{path!r:.80} is not a path. Pass a string or a pathlib.Path.")
+    return Path(path).expanduser()
 
 
 def _touch(path: Path, nanoseconds: int | None = None) -> None:

@@ -19,10 +19,10 @@ from ..models.mtp import MTP
 from . import build, memory
 from .checkpoint import Checkpoint
 from .folder import parts_of
-from .gguf_file import read_header
+from .gguf_file import Header, read_header
 from .matching import group, has_mtp, match
 from .slots import slots_of
-from .sources import fetch, locate
+from .sources import Location, fetch, locate
 
 _ARCHITECTURES = ("deepseek4_mtp_support", "deepseek4-dspark")
 _CONTEXT = 32768
@@ -59,22 +59,26 @@ def own(model: Model) -> Drafter | None:
     return model.load_drafter(model) if model.load_drafter else None
 
 
-def from_gguf(model: Model, source: str | os.PathLike[str]) -> Drafter:
-    """From a file, or from `hub/id:file`."""
-    folder, name = locate(source)
+def find_gguf(source: str | os.PathLike[str]) -> tuple[Location, list[Header]]:
+    """A drafter's file, or `hub/id:file`. Nothing is downloaded: it may be the main model's."""
+    folder, name = location = locate(source)
     if name is None:
         raise Error(f"{folder} holds no drafter. Give the path of a drafter's .gguf file.")
-    # Before any download, which would be a large one if this were the main model's file.
     headers = [read_header(folder, part) for part in parts_of(name)]
-    metadata = headers[0].metadata
-    if (found := metadata.get("general.architecture")) not in _ARCHITECTURES:
+    if (found := headers[0].metadata.get("general.architecture")) not in _ARCHITECTURES:
         raise Error(
             f"{headers[0].label} has architecture {found!r:.60}, not "
             f"{' or '.join(_ARCHITECTURES)}. Give one of ds4's drafter files for DeepSeek V4."
         )
+    return location, headers
+
+
+def from_gguf(model: Model, source: str | os.PathLike[str]) -> Drafter:
+    location, headers = find_gguf(source)
+    metadata = headers[0].metadata
     tensors = [tensor for header in headers for tensor in header.tensors()]
     settings = {k.removeprefix("deepseek4.").replace(".", "_"): v for k, v in metadata.items()}
-    local = fetch(locate(source)).folder
+    local, name = fetch(location)
     return _load(model, Checkpoint(local, name, settings, model.config, tensors, group(tensors)))
 
 
