@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from pathlib import Path
+import os
 from typing import Any
 
 from ..errors import Error
@@ -22,7 +22,7 @@ def add_steering_options(parser: argparse.ArgumentParser) -> None:
         "steering", "A scale of 1 removes a direction, and one below 0 strengthens it."
     )
     for flag, kind, convert, metavar, text in (
-        ("--steer", "file", str, "FILE", "a ds4 vector file; repeat it for several"),
+        ("--steer", "file", str, "FILE", "a file of directions, ours or ds4's; may be repeated"),
         ("--steer-ffn", "ffn", float, "SCALE", "that file's scale on FFN outputs (default: 1)"),
         ("--steer-attn", "attn", float, "SCALE", "and on attention outputs (default: 0)"),
     ):
@@ -47,7 +47,7 @@ def steering_of(args: argparse.Namespace) -> list[tuple[str, dict[str, float]]]:
         if kind == "file":
             scales = {"ffn": 1.0, "attn": 0.0} if files else scales
             files.append((value, scales))
-            if not Path(value).expanduser().exists():
+            if not os.path.isfile(os.path.expanduser(value)):
                 raise Error(f"There is no steering file {value}. Check the path.")
         elif math.isfinite(value):
             scales[kind] = value

@@ -38,7 +38,7 @@ class Hooked(Backend):
     def __init__(self, base: Backend, numbers: dict[int, int], hooks: tuple[Hook, ...]) -> None:
         super().__init__(base.target, strict=base.strict)
         self.base, self.fallbacks, self.hooks = base, base.fallbacks, hooks
-        self._numbers = numbers
+        self._numbers, self._replaying = numbers, False
         self._editors = [hook for hook in hooks if hook.digest]
         self._watchers = [hook for hook in hooks if not hook.digest]
         digests = "".join([base.alterations, *(hook.digest for hook in self._editors)])
@@ -52,6 +52,10 @@ class Hooked(Backend):
     def alterations(self) -> str:
         return self._digest
 
+    @property
+    def _watching(self) -> list[Hook]:
+        return [] if self._replaying else self._watchers
+
     # Compiled steps are kept by backend, so the same steering in a later block finds them again.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Hooked) and self._key() == other._key()
@@ -64,30 +68,30 @@ class Hooked(Backend):
 
     def run(self, op: Op, *args: Any) -> Any:
         result = self.base.run(op, *args)
-        for hook in self._watchers:
+        for hook in self._watching:
             hook.saw(op, args, result)
         return result
 
     def enter(self, layer: Block, step: Step, cache: LayerCache) -> None:
         # A drafter's layers have no number, and are neither recorded nor steered.
         if (number := self._numbers.get(id(layer))) is not None:
-            for hook in self._watchers:
+            for hook in self._watching:
                 hook.enter(number, step, cache)
 
     def tap(self, layer: Block, sublayer: str, streams: Any) -> Any:
         if (number := self._numbers.get(id(layer))) is not None:
-            # Editors go first however the blocks nest, so a trace holds what the model went on with.
-            for hook in (*self._editors, *self._watchers):
+            # Editors go first however blocks nest, so a trace holds what the model went on with.
+            for hook in (*self._editors, *self._watching):
                 streams = hook.tap(number, sublayer, streams)
         return streams
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        watchers, self._watchers = self._watchers, []
+        self._replaying = True
         try:
             yield
         finally:
-            self._watchers = watchers
+            self._replaying = False
 
     def without_kernels(self) -> Backend:
         return Hooked(self.base.without_kernels(), self._numbers, self.hooks)

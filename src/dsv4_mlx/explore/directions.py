@@ -1,14 +1,10 @@
-"""Steering directions: found from prompts, and kept in ds4's vector files.
-
-Such a file is little-endian float32 `[layers, hidden]`, with no header.
-"""
+"""Steering directions: found from prompts, checked, saved and loaded."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -18,6 +14,7 @@ from ..errors import Error
 from ..models import Model
 from ..runtime.prompts import Prompt, encode
 from ..weights.progress import bar
+from . import vector_files
 from .attach import layers_of
 from .catalog import name_of
 from .recording import record
@@ -69,24 +66,20 @@ def find_directions(
 
 
 def load_directions(model: Model, path: FilePath) -> mx.array:
-    """`[layers, hidden]`, from a ds4 vector file for this model."""
-    return mx.array(_read(path, _shape(model)))
+    """`[layers, hidden]`, from a file of `save_directions` or a ds4 vector file for this model."""
+    return mx.array(vector_files.read(path, _shape(model)))
 
 
 def save_directions(model: Model, path: FilePath, directions: Directions) -> None:
-    """Write anything that `steer` takes as a ds4 vector file, conventionally named `*.f32`."""
-    data = unit_directions(model, directions).astype("<f4").tobytes()
-    try:
-        Path(path).expanduser().write_bytes(data)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    """Write anything that `steer` takes to a safetensors file, as unit vectors."""
+    vector_files.write(path, unit_directions(model, directions))
 
 
 def unit_directions(model: Model, directions: Directions) -> np.ndarray:
     """float32 `[layers, hidden]`, each row of length 1 or 0."""
     layers, hidden = shape = _shape(model)
     if isinstance(directions, str | os.PathLike):
-        vectors = _read(directions, shape).astype(np.float64)
+        vectors = vector_files.read(directions, shape).astype(np.float64)
     elif isinstance(directions, Mapping):
         vectors = np.zeros(shape)
         for layer, vector in directions.items():
@@ -121,37 +114,6 @@ def _numbers(given: Any, shapes: list[tuple[int, ...]]) -> np.ndarray:
         )
     if not np.isfinite(vectors).all():
         raise Error("The directions hold NaN or infinity. Use zeros for a layer to leave alone.")
-    return vectors
-
-
-def _read(path: FilePath, shape: tuple[int, int]) -> np.ndarray:
-    file, wanted = Path(path).expanduser(), 4 * shape[0] * shape[1]
-    try:
-        with file.open("rb") as stream:
-            data, size = stream.read(wanted + 1), file.stat().st_size
-    except OSError as error:
-        raise Error(
-            f"Cannot read the steering file {path}: {error.strerror}. Check the path."
-        ) from None
-    if len(data) != wanted:
-        advice = {
-            ".json": "ds4 keeps the vectors in the .f32 file beside it.",
-            ".npy": "Convert it with numpy.load and dsv4_mlx.explore.save_directions.",
-        }.get(file.suffix.lower(), "Use a file that was made for this model.")
-        raise Error(
-            f"{path} has {size:,} bytes, but a steering file for this model has {wanted:,}: "
-            f"{shape[0]} layers of {shape[1]} float32 values, with no header. {advice}"
-        )
-    vectors = np.frombuffer(data, "<f4").reshape(shape)
-    # With no header to check, this is what tells a vector file from other bytes. It also keeps
-    # us in agreement with ds4, which does not normalise what it reads.
-    with np.errstate(invalid="ignore"):
-        lengths = np.linalg.norm(vectors.astype(np.float64), axis=1)
-    if (wrong := np.flatnonzero((lengths != 0) & ~(abs(lengths - 1) < 1e-2))).size:
-        raise Error(
-            f"In {path}, the vector of layer {wrong[0]} has length {lengths[wrong[0]]:.3g}, not 1 "
-            "or 0. Write the file with dsv4_mlx.explore.save_directions, or with ds4's tools."
-        )
     return vectors
 
 

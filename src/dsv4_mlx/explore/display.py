@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 from mlx.utils import tree_flatten
@@ -13,12 +14,13 @@ from ..cache import LayerCache
 from ..config import Config, LayerPlan
 from ..models import Model
 from ..weights.presets import variant_of
+from ..weights.progress import amount
 from .attach import layers_of
 from .catalog import KINDS, name_of, split
-from .text import size_text, token_texts
+from .text import token_texts, tokens_text
 from .trace import Trace
 
-_COLOURS = {0: "#56b4e9", 4: "#e69f00", 128: "#009e73"}
+_COLOURS = {0: "#56b4e9", 1: "#cc79a7", 2: "#e69f00", 4: "#e69f00", 128: "#009e73"}
 """By ratio. Each carries black text, so they suit light and dark themes alike."""
 _SHOWN_TOKENS = 100
 """At each end of a long trace."""
@@ -49,17 +51,18 @@ def model_html(model: Model) -> str:
     ]
     chips = "".join(
         f'<span style="display:inline-block;min-width:1.7em;margin:1px;text-align:center;'
-        f'color:#000;background:{_COLOURS.get(layer.plan.ratio, "#bbb")}">{number}</span>'
+        f'color:#000;background:{_COLOURS[layer.plan.ratio]}">{number}</span>'
         for number, layer in layers.items()
     )
     key = " ".join(
-        f'<span style="color:{colour}">■</span> {f"{ratio} tokens a row" if ratio else "window only"}'
-        for ratio, colour in _COLOURS.items()
+        f'<span style="color:{_COLOURS[ratio]}">■</span> '
+        + (f"{tokens_text(ratio)} a row" if ratio else "window only")
+        for ratio in sorted({layer.plan.ratio for layer in layers.values()})
     )
     return _panel(
         variant_of(config),
         f"{len(layers)} layers, {config.hc_mult} streams of {config.hidden_size:,}, "
-        f"{config.num_attention_heads} heads. {size_text(weights)} of weights, and "
+        f"{config.num_attention_heads} heads. {amount(weights)} of weights, and "
         f"{sum(per_token.values()):,.0f} bytes of cache a token. "
         f"{str(model.dtype).removeprefix('mlx.core.')} on the {model.backend.name} backend"
         f"{', steered' if model.backend.alterations else ''}.",
@@ -90,8 +93,8 @@ def cache_html(cache: Sequence[LayerCache]) -> str:
             rows,
             rows if layout.keys else "-",
             f"{each(n % ratio for n in at)} of {ratio} tokens" if ratio else "-",
-            size_text(live),
-            size_text(sum(array.nbytes for array in entry.arrays.values())),
+            amount(live),
+            amount(sum(array.nbytes for array in entry.arrays.values())),
         )
 
     groups = _grouped((describe(entry), n) for n, entry in enumerate(cache))
@@ -99,8 +102,8 @@ def cache_html(cache: Sequence[LayerCache]) -> str:
     summary = (
         f"{each(offsets)} tokens"
         f"{f' in {len(offsets)} sequences' if len(offsets) > 1 else ''}, "
-        f"{size_text(sum(entry.nbytes for entry in cache))} allocated. Of that, "
-        f"{size_text(sum(history.nbytes for history in histories))} is token ids and snapshots "
+        f"{amount(sum(entry.nbytes for entry in cache))} allocated. Of that, "
+        f"{amount(sum(history.nbytes for history in histories))} is token ids and snapshots "
         "for rewinding. The table is for each layer."
     )
     if any(digest for history in histories for digest in history.read_under(0)):
@@ -121,17 +124,17 @@ def trace_html(trace: Trace, tokenizer: Any) -> str:
             name_of("N", kind),
             _runs(numbers),
             str(list(shape)),
-            size_text(4 * math.prod(shape) * len(numbers)),
+            amount(4 * math.prod(shape) * len(numbers)),
             f"{KINDS[kind].meaning}: [batch, {KINDS[kind].axes}]",
         ]
         for (kind, shape), numbers in sorted(groups.items(), key=lambda g: order.index(g[0][0]))
     ]
     tokens, positions = trace._per_token("tokens"), trace._per_token("positions")
     batch, count = tokens.shape
+    where = f" in each of {batch} batch rows (the first is shown)" if batch > 1 else ""
     return _panel(
         "Trace",
-        f"{count:,} tokens{f' in each of {batch} batch rows (the first is shown)' if batch > 1 else ''}, "
-        f"{len(trace)} names, {size_text(trace.nbytes)}.",
+        f"{tokens_text(count)}{where}, {len(trace)} names, {amount(trace.nbytes)}.",
         _token_line(tokens[0].tolist(), positions[0].tolist(), tokenizer),
         _table(["Name", "Layers", "Shape", "Size", "Holds"], rows),
     )
@@ -172,7 +175,7 @@ def _grouped(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
 
 def _runs(numbers: list[int]) -> str:
     """Evenly spaced numbers as `2, 4, … 42`."""
-    steps = {b - a for a, b in zip(numbers, numbers[1:], strict=False)}
+    steps = {b - a for a, b in pairwise(numbers)}
     if len(numbers) > 4 and len(steps) == 1:
         return f"{numbers[0]}, {numbers[1]}, … {numbers[-1]}"
     return ", ".join(map(str, numbers))

@@ -23,9 +23,9 @@ from ..ops.hyper_mix import Streams
 from ..ops.index_scores import IndexScores
 from ..ops.route import Route
 from ..ops.top_k import TopK
+from ..weights.progress import amount
 from .attach import Hook, attach, detach, layers_of
 from .catalog import name_of, names, split
-from .text import size_text
 from .trace import Pass, Piece, Trace
 
 _ATTENTION = ("attn.weights.window", "attn.weights.compressed", "attn.weights.sink", "attn.shares")
@@ -208,7 +208,7 @@ class _Reading:
         for name, shape in self._shapes.items():
             sizes[split(name)[1]] = sizes.get(split(name)[1], 0) + math.prod(shape)
         return Error(
-            f"This call would take the trace past its budget of {size_text(self._max_bytes)}; "
+            f"This call would take the trace past its budget of {amount(self._max_bytes)}; "
             f"the largest part is {name_of('*', max(sizes, key=sizes.__getitem__))}. Record fewer "
             "names or layers, read the start of the text before the block, or raise max_bytes. "
             f"The trace keeps its first {self._pass.start} tokens."
@@ -222,6 +222,7 @@ def _on_host(value: mx.array) -> np.ndarray:
         mx.eval(value)
     except ValueError as error:
         raise Error(
-            f"Values cannot be recorded here: {error} Call the model outside mx.compile and mx.vmap."
+            f"Values cannot be recorded here: {error} "
+            "Call the model outside mx.compile and mx.vmap."
         ) from None
     return np.array(value)

@@ -25,7 +25,7 @@ def steer(
 
     Args:
         directions: `[layers, hidden]`; `[hidden]` for every layer; `{layer: [hidden]}` for some;
-            or the path of a ds4 vector file. Each `d` is scaled to length 1. Zeros do nothing.
+            or the path of a file, ours or ds4's. Each `d` is scaled to length 1. Zeros do nothing.
         scale: 0 changes nothing, 1 removes the component, 2 flips it, below 0 strengthens it.
         at: Whose output: `ffn`, `attn` or `both`.
     """

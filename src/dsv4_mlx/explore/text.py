@@ -30,15 +30,12 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     return [_visible(text) for text in texts]
 
 
+def tokens_text(count: int) -> str:
+    return f"{count:,} token{'' if count == 1 else 's'}"
+
+
 def escaped(character: str) -> str:
     return character.encode("unicode_escape").decode()
-
-
-def size_text(nbytes: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:,.1f} {unit}"
-    return f"{nbytes:.0f} B"
 
 
 def _visible(text: str) -> str:

@@ -83,7 +83,7 @@ def attention(
     whose = "mean over heads" if head is None else f"head {head}"
     figure = new_figure(f"Attention in layer {layer}, {whose}", 10, 5)
     axes = figure.subplots(
-        1, len(panels) + 1, sharey=True, width_ratios=[5, 3][-len(panels) :] + [1]
+        1, len(panels) + 1, sharey=True, width_ratios=[5, 3, 1][-len(panels) - 1 :]
     )
     in_order = (np.diff(positions) == 1).all()
     first = int(positions[0]) if in_order else 0
@@ -139,7 +139,9 @@ def pooling(
         3.6 if span <= 16 else 7,
     )
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=[5, 1])
-    drawn = left.imshow(weights, cmap="Oranges", vmin=0, aspect="auto", interpolation="nearest")
+    # Four times an even share is dark, so that one spike does not bleach the rest.
+    most = min(4 / span, 1)
+    drawn = left.imshow(weights, "Oranges", vmin=0, vmax=most, aspect="auto", interpolation="none")
     right.barh(np.arange(span), means, color=COMPRESSED)
     right.set(xlabel="mean weight")
     left.set(xlabel="channel (each column sums to 1)")
@@ -152,7 +154,7 @@ def pooling(
     if span > ratio:
         left.axhline(span - ratio - 0.5, color="black", linewidth=1)
         left.set_title("above the line: the group before, which overlaps into this row", fontsize=9)
-    figure.colorbar(drawn, ax=[left, right], label="weight")
+    figure.colorbar(drawn, ax=[left, right], label="weight", extend="max" if most < 1 else None)
     return figure
 
 
@@ -160,11 +162,10 @@ def _binned(weights: np.ndarray, columns: np.ndarray | None = None, count: int =
     """`[tokens, n]` as an image: summed over neighbouring columns and averaged over tokens."""
     if columns is None:
         columns, count = np.arange(weights.shape[1])[None], weights.shape[1]
-    height, width = min(len(weights), _PIXELS), min(count, _PIXELS)
-    lines = np.arange(len(weights)) * height // len(weights)
+    # Every cell takes as many tokens and columns, or the image would be striped.
+    tall, wide = -(-len(weights) // _PIXELS), -(-count // _PIXELS)
+    lines, width = np.arange(len(weights)) // tall, -(-count // wide)
     # Columns that do not exist have no weight, so it does not matter where they land.
-    cells = (
-        lines[:, None] * width + np.clip(columns, 0, count - 1).astype(np.int64) * width // count
-    )
-    sums = np.bincount(cells.ravel(), weights.ravel(), height * width).reshape(height, width)
-    return sums / np.bincount(lines)[:, None]
+    cells = lines[:, None] * width + np.clip(columns, 0, count - 1) // wide
+    sums = np.bincount(cells.ravel(), weights.ravel(), (lines[-1] + 1) * width)
+    return sums.reshape(-1, width) / np.bincount(lines)[:, None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ def _excerpts(
     tokenizer: Any, ids: list[int], shown: np.ndarray
 ) -> Iterator[tuple[str, int | None]]:
     edges = [0, *(np.flatnonzero(np.diff(shown)) + 1).tolist(), len(shown)]
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         if shown[start]:
             texts = token_texts(tokenizer, ids[start:stop])
             yield from zip(
@@ -183,11 +184,8 @@ def _draw_text(
         if line > numbered:
             ax.text(-1, line + 0.68, str(at), color="#888888", ha="right", **as_text(7))
             numbered = line
-        if (
-            fill := "black"
-            if at == position
-            else at // ratio in shades and tuple(shades[at // ratio])
-        ):
+        fill = "black" if at == position else shades.get(at // ratio)
+        if fill is not None:
             boxes.append(Rectangle((column, line + 0.06), cells(text), 0.8, facecolor=fill))
         if at >= window:
             boxes.append(Rectangle((column, line + 0.86), cells(text), 0.1, facecolor=WINDOW))

@@ -10,9 +10,9 @@ import numpy as np
 from ..cache import Layout
 from ..config import Config
 from ..explore.attach import layers_of
-from ..explore.text import size_text
 from ..models import Model
 from ..weights.presets import FLASH, PRO
+from ..weights.progress import amount
 from .canvas import new_figure
 
 if TYPE_CHECKING:
@@ -47,18 +47,18 @@ def cache_size(model: Model | None = None) -> Figure:
     if model is not None:
         own = _growth([model.layout(layer) for layer in layers_of(model).values()])
         curves.append(("this model", own, "black", "-."))
-    figure = new_figure("Cache size against context", 9, 5)
+    figure = new_figure("Cache size against context", 10, 5)
     ax, contexts = figure.subplots(), np.array(list(_CONTEXTS.values()))
     for name, rate, colour, style in curves:
-        label = f"{name}: {rate:,.0f} B a token, {size_text(rate * contexts[-1])} at 1M"
+        label = f"{name}: {rate:,.0f} B a token, {amount(rate * contexts[-1])} at 1M"
         ax.loglog(contexts, rate * contexts / 1e6, color=colour, linestyle=style, label=label)
     ax.set_xticks(contexts, list(_CONTEXTS))
     ax.minorticks_off()
-    ax.yaxis.set_major_formatter(lambda value, _: size_text(value * 1e6).replace(".0", ""))
+    ax.yaxis.set_major_formatter(lambda value, _: amount(value * 1e6).replace(".0", ""))
     ax.set(xlabel="context (tokens)", ylabel="compressed rows and index keys")
     ax.set_title("windows, open groups and rewind snapshots are not counted", fontsize=9)
     ax.grid(alpha=0.3)
-    ax.legend(fontsize=9, loc="upper left")
+    figure.legend(fontsize=9, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

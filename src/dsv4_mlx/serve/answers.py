@@ -25,14 +25,14 @@ class Answer(Exchange):
         self._prepared = prepare(api, body, self._id, tokenizer, settings)
         super().__init__(self._prepared.work, body.get("stream", False))
         self._decoder = Decoder(tokenizer)
-        self._has_tools = self._prepared.parsing.parse_tool_calls
-        self._watch = CallWatch(self._has_tools and self._prepared.single_call)
+        self._watch = CallWatch(self._prepared.parsing.parse_tool_calls, self._prepared.single_call)
         self._processor: StreamProcessor | None = None
         self._whole: Any = None
         self._sent = 0
 
     def push(self, output: Output) -> str:
-        chunks, watch = [], self._watch
+        chunks: list[InferenceChunk] = []
+        watch = self._watch
         if self._processor is None:
             # The first event carries the cached count, which is known only now.
             self._processor, chunks = self._start(output.prompt_tokens, output.cached_tokens)
@@ -41,9 +41,9 @@ class Answer(Exchange):
             if not watch.done:
                 chunks.append(InferenceChunk.text(watch.feed(self._decoder.decode([token])), 1))
         if output.finish_reason or watch.done:
-            chunks.append(InferenceChunk.text(watch.feed([self._decoder.flush()])))
+            chunks.append(InferenceChunk.text(watch.feed([self._decoder.flush()], last=True)))
             # Told "tool_calls", a client would run half a call.
-            cut = output.finish_reason == "length" or (self._has_tools and watch.cut_short)
+            cut = output.finish_reason == "length" or watch.cut_short
             reason = InferenceFinishReason.Length if cut and not watch.done else None
             chunks.append(InferenceChunk.finish(reason or InferenceFinishReason.Stop))
         events = []

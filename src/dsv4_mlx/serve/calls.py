@@ -1,7 +1,7 @@
 """The model's output on its way to deepseek-recipe's parser.
 
-That parser reads text, takes a call that was cut short for a whole one, and copies a value into
-JSON unchecked. This stands in front of it and sees to all three.
+That parser trusts its text: it takes a call that was cut short for a whole one, and copies names
+and values into JSON unchecked. So it is given only well-formed tags, which are written here.
 """
 
 from __future__ import annotations
@@ -17,32 +17,40 @@ from ..text.template import is_json
 
 # The parser is told to look for two noncharacters, which only the real tokens are turned into.
 # A reply that quotes `</think>` or a call from some file therefore stays text.
-_STAND_INS = {DSML: "\ufdd0", END_THINK: "\ufdd1"}
-_NOT_FORGED = str.maketrans(dict.fromkeys(_STAND_INS.values(), "\ufffd"))
-SPECIAL_TOKENS = SpecialTokens(dsml=_STAND_INS[DSML], thinking_end=_STAND_INS[END_THINK])
+_DSML, _END_THINK = "\ufdd0", "\ufdd1"
+SPECIAL_TOKENS = SpecialTokens(dsml=_DSML, thinking_end=_END_THINK)
+_STAND_INS = {DSML: _DSML, END_THINK: _END_THINK}
+_SPELLED = str.maketrans({stand_in: mark for mark, stand_in in _STAND_INS.items()})
+_NOT_FORGED = dict.fromkeys(_SPELLED, "\ufffd")
 
-_TAG = re.compile(r' ?(?P<name>\w+)(?:"[^"]*"|[^">])*>')
-_LONGEST_TAG = 1000
+_START = re.compile(rf"</?(?:{_DSML}|\Z)")
+_TAG = re.compile(
+    rf"<(?P<closing>/?){_DSML} ?(?P<kind>(?:tool_)?calls|invoke|parameter)"
+    r'(?:\s+name="(?P<name>[^"]*)")?(?:\s+string="(?P<string>true|false)")?\s*>'
+)
+_LONGEST_TAG = 400
 
 
 def respell(text: str) -> str:
-    """A mark that the parser passed on as content, under its own name again."""
-    for mark, stand_in in _STAND_INS.items():
-        text = text.replace(stand_in, mark)
-    return text
+    """Marks that turned out to be content, under their own names again."""
+    return text.translate(_SPELLED)
 
 
 class CallWatch:
-    """Follows the tags of a reply. The result does not depend on how the text is split."""
+    """Follows the tags of a reply. The result does not depend on how the text is split.
 
-    def __init__(self, single: bool) -> None:
-        self._single = single
-        self._tag: str | None = None
-        self._closing = False
-        self._tail = ""
-        self._value: list[str] | None = None
+    Args:
+        tools: Whether calls are expected. If not, their tags are text.
+        single: Whether the reply ends with its first call.
+    """
+
+    def __init__(self, tools: bool, single: bool) -> None:
+        self._tools, self._single = tools, single
+        self._pending = ""
         self._whole = 0
-        self._in_block = self._in_call = False
+        self._in_block = self._in_call = self._in_value = False
+        self._json: list[str] | None = None
+        """A value that is held until it can be checked."""
 
     @property
     def done(self) -> bool:
@@ -53,46 +61,68 @@ class CallWatch:
     def cut_short(self) -> bool:
         return self._in_call or (self._in_block and not self._whole)
 
-    def feed(self, pieces: Iterable[str]) -> str:
-        out = []
-        for piece in pieces:
-            if self.done:
-                break
-            if not isinstance(piece, Control):
-                out.append(self._text(piece.translate(_NOT_FORGED)))
-            elif piece == DSML:
-                out += self._release(), _STAND_INS[DSML]
-                self._tag, self._closing, self._tail = "", self._tail == "</", ""
+    def feed(self, pieces: Iterable[str], last: bool = False) -> str:
+        text = self._pending + "".join(
+            _STAND_INS[piece] if isinstance(piece, Control) else piece.translate(_NOT_FORGED)
+            for piece in pieces
+        )
+        out, at = [], 0
+        while self._tools and not self.done and (start := _START.search(text, at)):
+            out.append(self._text(text[at : start.start()]))
+            at = start.start()
+            if tag := _TAG.match(text, at, at + _LONGEST_TAG):
+                out.append(self._tag(tag))
+                at = tag.end()
+            elif ">" in text[at : at + _LONGEST_TAG] or len(text) - at >= _LONGEST_TAG:
+                out.append(self._text("<"))
+                at += 1
+            elif not last:
+                self._pending = text[at:]
+                return "".join(out)
+            elif _DSML in start[0]:
+                self._in_block, at = True, len(text)
             else:
-                out.append(self._text(END_THINK if self._in_call else _STAND_INS[END_THINK]))
-        return "".join(out)
+                break
+        self._pending = ""
+        return "".join(out) + ("" if self.done else self._text(text[at:]))
 
     def _text(self, text: str) -> str:
-        self._tail = (self._tail + text)[-2:]
-        if self._value is not None:
-            self._value.append(text)
-            return ""
-        if self._tag is None:
-            return text
-        start, self._tag = len(self._tag), self._tag + text
-        if not (tag := _TAG.match(self._tag, 0, _LONGEST_TAG)):
-            self._tag = self._tag if len(self._tag) < _LONGEST_TAG else None
-            return text
-        self._tag, cut = None, tag.end() - start
-        if tag["name"] == "invoke" and self._in_block:
-            self._whole += self._closing and self._in_call
-            self._in_call = not self._closing
-        elif tag["name"] in ("calls", "tool_calls"):
-            self._in_block = not self._closing
-        elif self._in_call and not self._closing and tag[0].endswith('string="false">'):
-            self._value = [text[cut:]]
-            return text[:cut]
-        return text[:cut] if self.done else text
+        if self._json is not None:
+            self._json.append(respell(text))
+        elif self._in_value:
+            return respell(text)
+        elif not self._in_block:
+            return text.replace(_DSML, DSML)
+        return ""
 
-    def _release(self) -> str:
+    def _tag(self, tag: re.Match[str]) -> str:
+        kind, name = tag["kind"], tag["name"]
+        if tag["closing"]:
+            if not self._in_block:
+                return self._text(tag[0])
+            # Models leave closing tags out, so an outer one closes the inner ones too.
+            out = self._end_value()
+            if self._in_call and kind != "parameter":
+                self._in_call, self._whole = False, self._whole + 1
+                out += f"</{_DSML}invoke>\n"
+            return out
+        if kind == "parameter" and self._in_call and not self._in_value and name is not None:
+            self._in_value, self._json = True, None if tag["string"] == "true" else []
+            is_text = to_json(self._json is None)
+            return f'<{_DSML}parameter name={to_json(respell(name))} string="{is_text}">'
+        if self._in_call or kind == "parameter" or (kind == "invoke" and not name):
+            return self._text(tag[0])
+        # The block is never closed, so that the calls of a second one count too.
+        out = "" if self._in_block else f"<{_DSML}tool_calls>\n"
+        self._in_block, self._in_call = True, kind == "invoke"
+        return out + (f'<{_DSML}invoke name="{respell(name)}">\n' if self._in_call else "")
+
+    def _end_value(self) -> str:
         """A value that should be JSON and is not goes on as a string, for the tool to judge."""
-        if self._value is None:
+        if not self._in_value:
             return ""
-        held, self._value = "".join(self._value), None
-        value = held.removesuffix("</")
-        return (value if is_json(value) else to_json(value)) + held[len(value) :]
+        value = "".join(self._json or ())
+        if self._json is not None and not is_json(value):
+            value = to_json(value)
+        self._in_value, self._json = False, None
+        return f"{value}</{_DSML}parameter>\n"

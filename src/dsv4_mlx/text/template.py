@@ -15,7 +15,8 @@ from .releases import DSML, RELEASES, Release
 
 _INVOKE = re.compile(rf'<{DSML} ?invoke\s+name="([^"]+)"\s*>(.*?)</{DSML} ?invoke>', re.DOTALL)
 _PARAMETER = re.compile(
-    rf'<{DSML} ?parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>(.*?)</{DSML} ?parameter>',
+    rf'<{DSML} ?parameter\s+name="([^"]*)"(?:\s+string="(true|false)")?\s*>'
+    rf"(.*?)</{DSML} ?parameter>",
     re.DOTALL,
 )
 
@@ -84,7 +85,7 @@ def is_json(text: str) -> bool:
 def _argument(match: tuple[str, str, str]) -> tuple[str, Any]:
     """A value that should be JSON and is not goes on as text, for the tool to judge."""
     name, is_text, value = match
-    return name, json.loads(value) if is_text == "false" and is_json(value) else value
+    return name, json.loads(value) if is_text != "true" and is_json(value) else value
 
 
 def tokenizer_defaults(release: Release) -> dict[str, str]:

@@ -9,10 +9,13 @@ from tqdm import tqdm
 
 
 def bar(title: str, total: int, unit: str) -> tqdm[Any]:
-    # A log file keeps every redraw, so it gets few. A notebook redraws in place, as a terminal does.
+    # A log file keeps every redraw, so it gets few. Notebooks redraw in place, as terminals do.
     notebook = type(sys.stderr).__module__.startswith("ipykernel")
     interval = 0.2 if notebook or (sys.stderr is not None and sys.stderr.isatty()) else 10
-    return tqdm(desc=title, total=total, unit=unit, unit_scale=True, delay=1, mininterval=interval)
+    scaled = unit == "B"
+    return tqdm(
+        desc=title, total=total, unit=unit, unit_scale=scaled, delay=1, mininterval=interval
+    )
 
 
 def byte_bar(title: str, total: int) -> tqdm[Any]:
@@ -21,4 +24,7 @@ def byte_bar(title: str, total: int) -> tqdm[Any]:
 
 def amount(nbytes: float) -> str:
     """A size in decimal units, as the hub and the Finder give them."""
-    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:,.1f} {unit}"
+    return f"{nbytes:.0f} B"
