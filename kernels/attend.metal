@@ -55,10 +55,21 @@ METAL_FUNC void load_values(Sources sources, int code, int simd, uint lane, thre
   }
 }
 
+template <typename T, typename Rows, bool TRANSPOSED>
+METAL_FUNC void load_rows(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
+  // Only V4's packed rows keep their tail in another way.
+  const bool tail = Rows::ODD_TAIL && simd == Rows::WIDTH / 64 - 1;
+  if (TRANSPOSED && tail) load_values<T, Rows, true>(sources, code, simd, lane, out);
+  if (TRANSPOSED && !tail) load_values<T, Rows, false>(sources, code, simd, lane, out);
+  if (!TRANSPOSED && tail) load_keys<T, Rows, true>(sources, code, simd, lane, out);
+  if (!TRANSPOSED && !tail) load_keys<T, Rows, false>(sources, code, simd, lane, out);
+}
+
 }  // namespace dsv4
 
 // ---- kernel body ----
 using Rows = ROWS;
+using Pooled = POOLED;
 constexpr int WIDTH = Rows::WIDTH, CHUNKS = WIDTH / 8, OCTETS = BLOCK / 8, WORDS = sizeof(T) / 2;
 constexpr int WINDOW_PASSES = (WINDOW + 31) / 32;
 // 36, not 32, keeps neighbouring heads in different banks.
@@ -104,7 +115,7 @@ UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
   }
   squares = simd_sum(squares);
   if (lane == 0) {
-    factors[h] = metal::precise::rsqrt(squares + float(WIDTH) * NORM_EPS);
+    factors[h] = metal::precise::rsqrt(NORMED ? squares + float(WIDTH) * NORM_EPS : float(WIDTH));
     // The sink starts the softmax, unless parts are merged later. No peak is ever -inf.
     peaks[h] = SPLIT ? -1e30f : metal::max(sinks[first_head + h], -1e30f);
     totals[h] = SPLIT ? 0.0f : 1.0f;
@@ -122,29 +133,31 @@ UNROLL for (int o = 0; o < OCTETS; ++o) {
 
 dsv4::Tile sums[OCTETS][4] = {};
 for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
-  // Each lane locates one row. A lane without one points at the token's own, and weighs it 0.
+  // Each lane locates one row. A lane without one points at any that is sound, and weighs it 0.
   const bool in_window = pass < WINDOW_PASSES;
   const int entry = 32 * (in_window ? pass : pass - WINDOW_PASSES) + int(lane);
   dsv4::Sources sources;
   sources.far = (const device uchar*)fresh + b * fresh_shape[1] * Rows::BYTES;
   sources.limit = in_window ? SLOTS : compressed_shape[1];
   sources.near = (in_window ? (const device uchar*)ring : (const device uchar*)compressed) +
-      b * sources.limit * Rows::BYTES;
+      b * sources.limit * (in_window ? int(Rows::BYTES) : int(Pooled::BYTES));
   int code = -1;
   if (in_window) {
     const int then = position - entry;
-    if (entry < WINDOW && then >= 0) code = then < offset ? then % SLOTS : SLOTS + then - offset;
+    if (entry < WINDOW && then >= (RINGLESS ? offset : 0)) {
+      code = then < offset ? then % SLOTS : SLOTS + then - offset;
+    }
   } else if (entry < extra) {
     code = PICKED ? PICK(token * PICKED + entry) : entry;
   }
   const int hidden = code < 0 ? 1 : 0;
-  if (hidden) code = sources.limit + in_chunk;
+  if (hidden) code = in_window ? SLOTS + in_chunk : 0;
 
   dsv4::Left<T> rows[4];
-  if (tail) {
-    dsv4::load_keys<T, Rows, true>(sources, code, simd, lane, rows);
+  if (MIXED && !in_window) {
+    dsv4::load_rows<T, Pooled, false>(sources, code, simd, lane, rows);
   } else {
-    dsv4::load_keys<T, Rows, false>(sources, code, simd, lane, rows);
+    dsv4::load_rows<T, Rows, false>(sources, code, simd, lane, rows);
   }
   UNROLL for (int o = 0; o < OCTETS; ++o) {
     UNROLL for (int m = 0; m < 2; ++m) {
@@ -157,10 +170,10 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
       }
     }
   }
-  if (tail) {
-    dsv4::load_values<T, Rows, true>(sources, code, simd, lane, rows);
+  if (MIXED && !in_window) {
+    dsv4::load_rows<T, Pooled, true>(sources, code, simd, lane, rows);
   } else {
-    dsv4::load_values<T, Rows, false>(sources, code, simd, lane, rows);
+    dsv4::load_rows<T, Rows, true>(sources, code, simd, lane, rows);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 

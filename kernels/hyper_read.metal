@@ -17,6 +17,7 @@ METAL_FUNC float balance(float value, int mask, float eps) {
 // ---- kernel body ----
 constexpr int CHUNKS = WIDTH / 8, SLICES = WIDTH / 128, THREADS = 32 * SIMDS;
 constexpr int HELD = (CHUNKS + THREADS - 1) / THREADS;
+constexpr bool LAGGED = BLEND > 20;
 threadgroup float shares[SIMDS][32];
 threadgroup float squares[SIMDS];
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
@@ -59,14 +60,16 @@ if (!collapses) {
   float entry = simd_shuffle(metal::precise::exp(logit - peak), ushort(8 + (lane & 15)));
   entry = dsv4::balance(dsv4::balance(entry, 1, 0.0f) + MIX_EPS, 4, MIX_EPS);
   for (int n = 1; n < ROUNDS; ++n) entry = dsv4::balance(dsv4::balance(entry, 1, MIX_EPS), 4, MIX_EPS);
-  if (lane >= 4 && lane < 8) { KEEP(20 * token + lane - 4, 2.0f * gate); }
-  if (lane < 16) { KEEP(20 * token + 4 + lane, entry); }
+  if (lane >= 4 && lane < 8) { KEEP(BLEND * token + lane - 4, 2.0f * gate); }
+  if (lane < 16) { KEEP(BLEND * token + 4 + lane, entry); }
+  if (LAGGED && lane < 4) { KEEP(BLEND * token + 20 + lane, gate + MIX_EPS); }
   return;
 }
 
 float v[HELD][8] = {}, total = 0.0f;
 UNROLL for (int s = 0; s < 4; ++s) {
-  const float share = simd_shuffle(gate, ushort(s)) + MIX_EPS;
+  const float share =
+      LAGGED ? EARLIER(BLEND * token + 20 + s) : simd_shuffle(gate, ushort(s)) + MIX_EPS;
   UNROLL for (int n = 0; n < HELD; ++n) {
     UNROLL for (int i = 0; i < 8; ++i) v[n][i] = metal::fma(share, streams[n][8 * s + i], v[n][i]);
   }

@@ -16,15 +16,24 @@ const size_t b = threadgroup_position_in_grid.z, count = threadgroups_per_grid.x
 const int tokens = q_shape[1], capacity = keys_shape[1], offset = cursor[2 * b];
 const int start = threadgroup_position_in_grid.y * TOKENS, stop = metal::min(start + TOKENS, tokens);
 
+// The rows of this lane's four keys; negative for none. A key's row is never before its place.
+int numbers[4];
+UNROLL for (int i = 0; i < 4; ++i) {
+  const int place = first + 8 * i + row, n = place / BLOCK;
+  numbers[i] = LISTED(n) * BLOCK + place % BLOCK;
+  if (numbers[i] >= capacity) numbers[i] = -1;
+}
+
 dsv4::Left<T> held[2][DEPTH];
 if (first < (offset + stop) / RATIO) {
+  const device uchar* all = (const device uchar*)keys + b * capacity * Keys::BYTES;
   UNROLL for (int m = 0; m < 2; ++m) {
-    const device uchar* upper =
-        (const device uchar*)keys + (b * capacity + first + 16 * m + row) * Keys::BYTES;
+    const device uchar* upper = all + size_t(metal::max(numbers[2 * m], 0)) * Keys::BYTES;
+    const device uchar* lower = all + size_t(metal::max(numbers[2 * m + 1], 0)) * Keys::BYTES;
     UNROLL for (int j = 0; j < DEPTH; ++j) {
       float v[16];
       Keys::template load<false>(upper, 4 * j + quad, v);
-      Keys::template load<false>(upper + 8 * Keys::BYTES, 4 * j + quad, v + 8);
+      Keys::template load<false>(lower, 4 * j + quad, v + 8);
       held[m][j] = dsv4::make_left<T>(v, v + 8);
     }
   }
@@ -53,7 +62,9 @@ for (int t = start; t < stop; ++t) {
     }
     UNROLL for (int i = 0; i < 4; ++i) sums[i] = dsv4::quads_total(sums[i]);
   }
-  const int key = first + 8 * quad + row;
+  const int key = quad < 2 ? (quad == 0 ? numbers[0] : numbers[1])
+                           : (quad == 2 ? numbers[2] : numbers[3]);
   const float sum = quad < 2 ? (quad == 0 ? sums[0] : sums[1]) : (quad == 2 ? sums[2] : sums[3]);
-  scores[token * count + key] = key < visible ? sum * SCALE : -INFINITY;
+  const bool seen = key >= 0 && key < visible;
+  scores[token * count + first + 8 * quad + row] = seen ? sum * SCALE : -INFINITY;
 }

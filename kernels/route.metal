@@ -20,7 +20,7 @@ const int lane = thread_index_in_simdgroup;
 const size_t token = threadgroup_position_in_grid.x;
 
 for (int expert = thread_index_in_threadgroup; expert < EXPERTS; expert += 32 * SIMDS) {
-  const float bias = HASHED ? 0.0f : float(guide[expert]);
+  const float bias = HASHED ? 0.0f : float(guide[(VARIED ? token * EXPERTS : 0) + expert]);
   scores[expert] = dsv4::affinity(logits[token * EXPERTS + expert]);
   merits[expert] = dsv4::rank_of(scores[expert] + bias);
 }

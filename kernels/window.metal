@@ -4,7 +4,6 @@
 
 // ---- kernel body ----
 using Rows = ROWS;
-constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
 const int lane = thread_index_in_simdgroup;
 const int item = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
 const size_t b = threadgroup_position_in_grid.y;
@@ -22,9 +21,4 @@ if (token < 0) {
 }
 
 const size_t at = b * tokens + token;
-float v[8 * HELD] = {};
-UNROLL for (int n = 0; n < HELD; ++n) {
-  const int chunk = lane + 32 * n;
-  if (chunk < CHUNKS) dsv4::load_chunk<T>(dsv4::words_of(kv), at * CHUNKS + chunk, v + 8 * n);
-}
-dsv4::finish_row<Rows>(v, norm, turns + 64 * at, NORM_EPS, row, lane);
+dsv4::pack_row<Rows>(kv + at * Rows::WIDTH, norm, turns + 64 * at, NORM_EPS, row, lane);

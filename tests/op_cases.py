@@ -5,6 +5,7 @@ import mlx.core as mx
 from dsv4_mlx.ops.attend import Attend
 from dsv4_mlx.ops.blocks import BLOCK_FORMATS
 from dsv4_mlx.ops.compress import Compress
+from dsv4_mlx.ops.engram import EngramGate
 from dsv4_mlx.ops.few_experts import FewExperts
 from dsv4_mlx.ops.hyper_mix import HyperMix
 from dsv4_mlx.ops.index_queries import IndexQueries
@@ -12,8 +13,10 @@ from dsv4_mlx.ops.index_scores import IndexScores
 from dsv4_mlx.ops.matmul import Dequantize, MatMul
 from dsv4_mlx.ops.matrix import Affine, Dense, Microscaled
 from dsv4_mlx.ops.matvec import MatVec
+from dsv4_mlx.ops.pack import PackRows
+from dsv4_mlx.ops.pool import Pool
 from dsv4_mlx.ops.route import Route
-from dsv4_mlx.ops.rows import Fp4Keys, Fp8Rows, PlainRows
+from dsv4_mlx.ops.rows import BareFp4Keys, Fp4Keys, Fp4Rows, Fp8Rows, PlainRows, WholeFp8Rows
 from dsv4_mlx.ops.top_k import TopK
 from dsv4_mlx.ops.window import WindowRows
 
@@ -46,7 +49,28 @@ def cache_ops(dtype):
     ]
 
 
+def shared_cache_ops(dtype):
+    window, rows, keys = WholeFp8Rows(512, dtype), Fp4Rows(512, dtype), BareFp4Keys(128, dtype)
+    return [
+        WindowRows(window, 144, 1e-20),
+        Pool(rows, 2, False, 1e-20),
+        PackRows(rows, 1e-20),
+        PackRows(keys, 1e-20),
+        IndexQueries(keys, 32),
+        IndexScores(keys, 32, 1, block=8),
+        Attend(window, 8, 128, 2, 40, None, split=True, pooled=rows),
+        Attend(window, 32, 128, 1, 70, None, split=False, pooled=rows, ringless=True),
+        HyperMix(dtype, F32, 4, 256, 20, EPS, 1e-20, lagged=True),
+    ]
+
+
 CACHE_OPS = [
+    *shared_cache_ops(F32),
+    *shared_cache_ops(BF16),
+    WindowRows(WholeFp8Rows(192, BF16), 48, EPS),
+    IndexScores(PlainRows(128, F32), 8, 2, block=3),
+    EngramGate(F32, 4, 2176, 1e-20),
+    EngramGate(BF16, 3, 256, 1e-20),
     *cache_ops(F32),
     *cache_ops(BF16),
     WindowRows(PlainRows(192, BF16), 48, EPS),
@@ -60,6 +84,7 @@ CHOICE_OPS = [
     Route(256, 6, False, 1.5, few=True),
     Route(384, 6, False, 2.5, few=False),
     Route(20, 6, True, 1.5, few=False),
+    Route(384, 6, False, 1.5, few=False, varied=True),
 ]
 MATRIX_OPS = [
     *(Dequantize(format, F32, 512) for format in FORMATS),

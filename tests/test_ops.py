@@ -1,5 +1,7 @@
 """Every kernel against its reference."""
 
+import re
+
 import mlx.core as mx
 import numpy as np
 import op_cases
@@ -20,9 +22,9 @@ F32 = mx.float32
 def limit(op):
     """Far tighter in float32 than the check on first use, which must allow for TF32."""
     text = repr(op)
-    rounds = any(f"{kind}(rows=Fp" in text for kind in ("WindowRows", "Compress"))
+    rounds = re.match(r"(WindowRows|Compress|PackRows|IndexQueries)\(\w+=\w*Fp", text)
     wide = getattr(op, "dtype", mx.bfloat16) == F32 or "bfloat16" not in text
-    return 1e-5 if wide and not rounds and "Queries(keys=Fp" not in text else op.tolerance / 2
+    return 1e-5 if wide and not rounds else op.tolerance / 2
 
 
 @pytest.mark.parametrize("op", op_cases.ALL, ids=op_cases.label)
@@ -31,7 +33,9 @@ def test_kernel_matches_reference(op, target):
 
 
 @pytest.mark.parametrize("size", [(1, 1, 0), (1, 1, 127), (3, 2, 3), (1, 161, 7)], ids=str)
-@pytest.mark.parametrize("op", op_cases.cache_ops(F32), ids=op_cases.label)
+@pytest.mark.parametrize(
+    "op", op_cases.cache_ops(F32) + op_cases.shared_cache_ops(F32), ids=op_cases.label
+)
 def test_edges_of_the_window_and_of_the_groups(op, size, target):
     assert op.check(target, Size(*size)) <= limit(op)
 

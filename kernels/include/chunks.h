@@ -86,8 +86,8 @@ METAL_FUNC void decode_e4m3(uint low, uint high, uint scale, thread float* out) 
 
 // Eight E2M1 codes, the first in the lowest nibble. A code's bits, placed in a half, are its value
 // divided by 2^14.
-METAL_FUNC void decode_e2m1(uint word, uint scale, thread float* out) {
-  const float factor = power_of_two(scale) * 16384.0f;
+METAL_FUNC void decode_e2m1(uint word, float scale, thread float* out) {
+  const float factor = scale * 16384.0f;
   UNROLL for (int i = 0; i < 4; ++i) {
     const uint top = word << (12 - 4 * i);
     const float2 pair = unpack_halves((top & 0x80008000u) | ((top >> 3) & 0x0e000e00u));

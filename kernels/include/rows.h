@@ -16,15 +16,21 @@ METAL_FUNC void rotate(thread float* v, const device float* turns, int tail_chun
   }
 }
 
-// The scale byte of the run that LANES neighbours hold: the least power of two that brings the
-// run's largest magnitude down to `largest`.
+// The largest magnitude in the run that LANES neighbours hold, or else `least`.
 template <int LANES>
-METAL_FUNC uint run_scale(const thread float* v, float least, float largest) {
+METAL_FUNC float run_peak(const thread float* v, float least) {
   float peak = least;
   UNROLL for (int i = 0; i < 8; ++i) peak = metal::max(peak, metal::abs(v[i]));
   UNROLL for (int mask = 1; mask < LANES; mask <<= 1) {
     peak = metal::max(peak, simd_shuffle_xor(peak, ushort(mask)));
   }
+  return peak;
+}
+
+// The run's scale byte: the least power of two that brings its peak down to `largest`.
+template <int LANES>
+METAL_FUNC uint run_scale(const thread float* v, float least, float largest) {
+  const float peak = run_peak<LANES>(v, least);
   return uint(((as_type<int>(peak) - as_type<int>(largest) + 0x7fffff) >> 23) + 127);
 }
 
@@ -37,9 +43,17 @@ METAL_FUNC uint encode(float x, uint scale) {
   return uint(((exponent - MIN_EXPONENT) << MANTISSA) + steps) | (x < 0.0f ? 1u << (BITS - 1) : 0u);
 }
 
+METAL_FUNC void store_e4m3(device uchar* row, int chunk, const thread float* v, uint scale) {
+  UNROLL for (int word = 0; word < 2; ++word) {
+    uint codes = 0;
+    UNROLL for (int i = 0; i < 4; ++i) codes |= encode<8, 3, -6>(v[4 * word + i], scale) << (8 * i);
+    ((device uint*)row)[2 * chunk + word] = codes;
+  }
+}
+
 template <typename T, int W>
 struct PlainRows {
-  enum { WIDTH = W, BYTES = W * sizeof(T) };
+  enum { WIDTH = W, BYTES = W * sizeof(T), ODD_TAIL = 0 };
 
   static METAL_FUNC void basis(thread float*, int) {}
   static METAL_FUNC void round_trip(thread float*) {}
@@ -58,7 +72,7 @@ struct PlainRows {
 template <typename T, int W>
 struct Fp8Rows {
   enum { WIDTH = W, BODY = W - 64, SCALES = BODY + 64 * sizeof(T) };
-  enum { BYTES = SCALES + (BODY / 64 + 7) / 8 * 8 };
+  enum { BYTES = SCALES + (BODY / 64 + 7) / 8 * 8, ODD_TAIL = 1 };
 
   static METAL_FUNC void basis(thread float*, int) {}
 
@@ -84,11 +98,7 @@ struct Fp8Rows {
     device uint* words = (device uint*)row;
     const uint scale = run_scale<8>(v, 1e-4f, 448.0f);
     if (chunk < BODY / 8) {
-      UNROLL for (int word = 0; word < 2; ++word) {
-        uint codes = 0;
-        UNROLL for (int i = 0; i < 4; ++i) codes |= encode<8, 3, -6>(v[4 * word + i], scale) << (8 * i);
-        words[2 * chunk + word] = codes;
-      }
+      store_e4m3(row, chunk, v, scale);
       if ((chunk & 7) == 0) row[SCALES + (chunk >> 3)] = uchar(scale);
     } else if (chunk < W / 8) {
       const int tail_chunk = chunk - BODY / 8;
@@ -104,9 +114,90 @@ struct Fp8Rows {
 };
 
 template <typename T, int W>
-struct Fp4Keys {
+struct WholeFp8Rows {
+  enum { WIDTH = W, BYTES = W + (W + 255) / 256 * 8, ODD_TAIL = 0 };
+
+  static METAL_FUNC void basis(thread float*, int) {}
+
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    const uint2 codes = ((const device uint2*)row)[chunk];
+    decode_e4m3(codes.x, codes.y, row[W + (chunk >> 2)], out);
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    const uint scale = run_scale<4>(v, 1e-4f, 448.0f);
+    if (chunk < W / 8) store_e4m3(row, chunk, v, scale);
+    if ((chunk & 3) == 0) row[W + (chunk >> 2)] = uchar(chunk < W / 8 ? scale : 0u);
+  }
+};
+
+template <typename T, int W>
+struct Fp4Rows {
+  enum { WIDTH = W, BYTES = W / 2 + W / 16, ODD_TAIL = 0 };
+
+  static METAL_FUNC void basis(thread float*, int) {}
+
+  static METAL_FUNC float scale_of(uint code) {
+    float four[4];
+    unpack_e4m3(code, four);
+    return four[0] * e4m3_unit();
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    decode_e2m1(((const device uint*)row)[chunk], scale_of(row[W / 2 + (chunk >> 1)]), out);
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    const float wanted = metal::min(run_peak<2>(v, 6.0f / 512.0f) / 6.0f, 448.0f);
+    const uint scale = encode<8, 3, -6>(wanted, 127u);
+    uint codes = 0;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const float scaled = metal::min(metal::max(v[i] / scale_of(scale), -6.0f), 6.0f);
+      codes |= encode<4, 1, 0>(scaled, 127u) << (4 * i);
+    }
+    if (chunk >= W / 8) return;
+    ((device uint*)row)[chunk] = codes;
+    if ((chunk & 1) == 0) row[W / 2 + (chunk >> 1)] = uchar(scale);
+  }
+};
+
+template <typename T, int W>
+struct BareFp4Keys {
   enum { WIDTH = W, BYTES = W / 2 + W / 32 };
 
+  static METAL_FUNC void basis(thread float*, int) {}
+
+  static METAL_FUNC uint pack(const thread float* v, thread uint& scale) {
+    scale = run_scale<4>(v, 6.0f * power_of_two(1u), 6.0f);
+    uint codes = 0;
+    UNROLL for (int i = 0; i < 8; ++i) codes |= encode<4, 1, 0>(v[i], scale) << (4 * i);
+    return codes;
+  }
+
+  static METAL_FUNC void round_trip(thread float* v) {
+    uint scale;
+    const uint codes = pack(v, scale);
+    decode_e2m1(codes, power_of_two(scale), v);
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+    decode_e2m1(((const device uint*)row)[chunk], power_of_two(row[W / 2 + (chunk >> 2)]), out);
+  }
+
+  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
+    uint scale;
+    const uint codes = pack(v, scale);
+    if (chunk >= W / 8) return;
+    ((device uint*)row)[chunk] = codes;
+    if ((chunk & 3) == 0) row[W / 2 + (chunk >> 2)] = uchar(scale);
+  }
+};
+
+template <typename T, int W>
+struct Fp4Keys : BareFp4Keys<T, W> {
   // The Hadamard transform: three butterflies inside a lane, then the rest between lanes.
   static METAL_FUNC void basis(thread float* v, int chunk) {
     UNROLL for (int step = 1; step < 8; step <<= 1) {
@@ -124,32 +215,6 @@ struct Fp4Keys {
       }
     }
     scale_chunk(v, 1.0f / metal::precise::sqrt(float(W)));
-  }
-
-  static METAL_FUNC uint pack(const thread float* v, thread uint& scale) {
-    scale = run_scale<4>(v, 6.0f * power_of_two(1u), 6.0f);
-    uint codes = 0;
-    UNROLL for (int i = 0; i < 8; ++i) codes |= encode<4, 1, 0>(v[i], scale) << (4 * i);
-    return codes;
-  }
-
-  static METAL_FUNC void round_trip(thread float* v) {
-    uint scale;
-    const uint codes = pack(v, scale);
-    decode_e2m1(codes, scale, v);
-  }
-
-  template <bool TAIL>
-  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
-    decode_e2m1(((const device uint*)row)[chunk], row[W / 2 + (chunk >> 2)], out);
-  }
-
-  static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
-    uint scale;
-    const uint codes = pack(v, scale);
-    if (chunk >= W / 8) return;
-    ((device uint*)row)[chunk] = codes;
-    if ((chunk & 3) == 0) row[W / 2 + (chunk >> 2)] = uchar(scale);
   }
 };
 
@@ -175,6 +240,19 @@ METAL_FUNC void finish_row(
     Rows::basis(part, chunk);
     Rows::store(row, chunk, part);
   }
+}
+
+// The same for a row of T in memory.
+template <typename Rows, typename T>
+METAL_FUNC void pack_row(
+    const device T* x, const device float* norm, const device float* turns, float eps,
+    device uchar* row, int lane) {
+  constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
+  float v[8 * HELD] = {};
+  UNROLL for (int n = 0; n < HELD; ++n) {
+    if (lane + 32 * n < CHUNKS) load_chunk<T>(words_of(x), lane + 32 * n, v + 8 * n);
+  }
+  finish_row<Rows>(v, norm, turns, eps, row, lane);
 }
 
 // The token of this chunk that ring slot `slot` ends up holding; negative if it keeps what it has.

@@ -87,7 +87,7 @@ struct Microscaled {
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
     float out[8];
     if (BITS == 4) {
-      decode_e2m1(span.words[j], span.scale, out);
+      decode_e2m1(span.words[j], power_of_two(span.scale), out);
     } else {
       decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
     }

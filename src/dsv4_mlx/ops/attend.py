@@ -1,6 +1,6 @@
 """Mixed attention: one softmax over the window, the compressed rows and the sink.
 
-    q      [batch, tokens, heads * width]  the output of `wq_b`: not yet normed or turned
+    q      [batch, tokens, heads * width]  the output of `wq_b`, not yet normed or turned
     turns  [batch, tokens, 64]
     sinks  [heads]                         float32
     seen   the rows, in their stored format; each is both key and value of every head
@@ -57,8 +57,13 @@ class Attend(Op):
     ratio: int
     picked: int
     """How many rows an indexer picks; 0 without one."""
-    eps: float
+    eps: float | None
+    """Of the RMS norm on each head's query; None for no norm."""
     split: bool
+    pooled: RowFormat | None = None
+    """The format of the compressed rows, if it is not that of the window."""
+    ringless: bool = False
+    """Whether the window stops at the start of the chunk."""
 
     def weights(
         self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array, at: slice
@@ -69,19 +74,21 @@ class Attend(Op):
         any, and last the sink. Rows are `[batch, 1 or tokens, n, width]`.
         """
         batch, q = q.shape[0], q.reshape(*q.shape[:2], self.heads, -1)
-        query = rotate(rms(q[:, at], None, self.eps), turns[:, at, None]) * self.rows.width**-0.5
+        query = q[:, at].astype(mx.float32) if self.eps is None else rms(q[:, at], None, self.eps)
+        query = rotate(query, turns[:, at, None]) * self.rows.width**-0.5
         now = positions(cursor, batch, at.start, at.stop)[..., None]
         then = positions(cursor, batch, at.start - self.window + 1, at.stop)
         stored = [look_back(seen.ring, seen.fresh, cursor, then)[:, None]]
-        then = then[:, None]
-        masks = [(then >= 0) & (then <= now) & (then > now - self.window)]
+        then, first = then[:, None], cursor[:batch, :1, None] if self.ringless else 0
+        masks = [(then >= first) & (then <= now) & (then > now - self.window)]
         if seen.compressed is not None and seen.picks is not None:
             stored.append(take_rows(seen.compressed, mx.maximum(seen.picks[:, at], 0)))
             masks.append(seen.picks[:, at] >= 0)
         elif seen.compressed is not None and seen.extent:
             stored.append(seen.compressed[:, None, : seen.extent])
             masks.append(mx.arange(seen.extent) < (now + 1) // self.ratio)
-        rows = [self.rows.unpack(part) for part in stored]
+        formats = (self.rows, self.pooled or self.rows)
+        rows = [format.unpack(part) for format, part in zip(formats, stored, strict=False)]
         scores = [
             mx.where(mask[:, :, None], _times(query, part.swapaxes(2, 3)), -mx.inf)
             for part, mask in zip(rows, masks, strict=True)
@@ -165,10 +172,14 @@ class Attend(Op):
                 "RATIO": self.ratio,
                 "PICKED": self.picked,
                 "SPLIT": self.split,
+                "NORMED": self.eps is not None,
+                "MIXED": self.pooled not in (None, self.rows),
+                "RINGLESS": self.ringless,
             },
             defines={
                 "ROWS": self.rows.kernel_type,
-                "NORM_EPS": self.eps,
+                "POOLED": (self.pooled or self.rows).kernel_type,
+                "NORM_EPS": self.eps or 0.0,
                 "PICK(i)": "picks[i]" if self.picked else "0",
             },
         )
@@ -195,7 +206,8 @@ class Attend(Op):
         )
         if self.ratio:
             extent = max((context + tokens) // self.ratio, self.picked)
-            seen = seen._replace(compressed=draw.rows(self.rows, batch, extent + 2), extent=extent)
+            compressed = draw.rows(self.pooled or self.rows, batch, extent + 2)
+            seen = seen._replace(compressed=compressed, extent=extent)
         if self.picked:
             picks = draw.integers(0, seen.extent, batch, tokens, self.picked)
             count = self.picked - (mx.arange(tokens)[:, None] % 4) * (self.picked // 3 + 1)
@@ -203,7 +215,8 @@ class Attend(Op):
                 count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio
             )
             seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
-        q = draw.normal(batch, tokens, self.heads * self.rows.width, dtype=self.rows.dtype, std=3)
+        shape = (batch, tokens, self.heads * self.rows.width)
+        q = draw.normal(*shape, dtype=self.rows.dtype, std=1 if self.eps is None else 3)
         return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor
 
 

@@ -28,7 +28,9 @@ _SIMDS = 4
 
 
 @dataclass(frozen=True)
-class Compress(Op):
+class Pooling(Op):
+    """What the compressors of V4 and V4.1 share: open groups, and a softmax over each."""
+
     rows: RowFormat
     ratio: int
     overlap: bool
@@ -62,6 +64,28 @@ class Compress(Op):
         gates = mx.where(at[..., None] >= 0, entries[:, :, :, 1] + ape, -mx.inf)
         return mx.softmax(gates, axis=2), entries[:, :, :, 0]
 
+    def wait(self, target: Target, inputs: dict[str, mx.array]) -> mx.array:
+        """The next ring, in a step that completes no group."""
+        batch, slots, _, channels = shape = inputs["ring"].shape
+        return target.launch(
+            "compress_wait",
+            inputs,
+            {"next_ring": (shape, mx.float32)},
+            groups=(-(-slots // _SIMDS), batch, 1),
+            simds=_SIMDS,
+            template={"CHANNELS": channels, "SLOTS": slots},
+        )[0]
+
+    def example_inputs(self, size: Size) -> tuple[mx.array, mx.array, mx.array, mx.array, int]:
+        """Values, gates, a ring, a cursor and a number of groups."""
+        draw, shape = Draw(1), (size.batch, size.tokens, self.ring_shape[2])
+        groups = max((size.context % self.ratio + size.tokens) // self.ratio, 1) * self.closes
+        ring = draw.normal(size.batch, *self.ring_shape)
+        return draw.normal(*shape), draw.normal(*shape), ring, ragged_cursor(size), groups
+
+
+@dataclass(frozen=True)
+class Compress(Pooling):
     def reference(
         self,
         values: mx.array,
@@ -96,19 +120,13 @@ class Compress(Op):
         length, dtype = self.rows.stored
         slots = ring.shape[1]
         inputs = {"values": values, "gates": gates, "ring": ring, "cursor": cursor}
-        next_ring = {"next_ring": (ring.shape, ring.dtype)}
-        grid = (-(-(groups + slots) // _SIMDS), batch, 1)
         if not self.closes:
-            template = {"CHANNELS": ring.shape[3], "SLOTS": slots}
-            (ring,) = target.launch(
-                "compress_wait", inputs, next_ring, groups=grid, simds=_SIMDS, template=template
-            )
-            return self.rows.zeros(batch, 0), ring
+            return self.rows.zeros(batch, 0), self.wait(target, inputs)
         rows, ring = target.launch(
             "compress",
             inputs | {"ape": ape, "norm": norm, "turns": turns},
-            {"rows": ((batch, groups, length), dtype), **next_ring},
-            groups=grid,
+            {"rows": ((batch, groups, length), dtype), "next_ring": (ring.shape, ring.dtype)},
+            groups=(-(-(groups + slots) // _SIMDS), batch, 1),
             simds=_SIMDS,
             template={"T": self.rows.dtype, "RATIO": self.ratio, "SPAN": self.span, "SLOTS": slots},
             defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
@@ -120,22 +138,14 @@ class Compress(Op):
         return "index_head_dim must be 128" if wrong else None
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, channels = Draw(), self.ring_shape[2]
-        groups = (size.context % self.ratio + size.tokens) // self.ratio
-        return (
-            draw.normal(size.batch, size.tokens, channels),
-            draw.normal(size.batch, size.tokens, channels),
-            draw.normal(self.ratio, channels),
-            draw.gains(self.rows.width),
-            draw.turns(size.batch, max(groups, 1))[:, : None if self.closes else 0],
-            draw.normal(size.batch, *self.ring_shape),
-            ragged_cursor(size),
-        )
+        draw, (values, gates, ring, cursor, groups) = Draw(), self.example_inputs(size)
+        ape, norm = draw.normal(self.ratio, values.shape[2]), draw.gains(self.rows.width)
+        turns = draw.turns(size.batch, max(groups, 1))[:, :groups]
+        return values, gates, ape, norm, turns, ring, cursor
 
     def observe(self, result: Any) -> list[mx.array]:
         return [self.rows.unpack(result[0]), result[1]] if self.closes else [result[1]]
 
     @property
     def tolerance(self) -> float:
-        # A value on the edge between two FP4 codes may land on either.
-        return 5e-2 if isinstance(self.rows, Fp4Keys) else super().tolerance
+        return self.rows.tolerance

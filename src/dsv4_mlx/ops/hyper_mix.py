@@ -7,6 +7,9 @@
     ->       the streams with the update written in, the normed input [batch, tokens, width],
              and the mix with which to write the next update (none for the head)
 
+V4 collapses the streams with weights that it derives from them. V4.1 lags: it uses the weights that
+the sublayer before derived, which travel as one more row of the mix.
+
 Both halves are one op because the write and the next projection then share a pass over memory.
 """
 
@@ -35,15 +38,28 @@ class Streams(NamedTuple):
     """`[batch, tokens, width]`."""
     mix: mx.array
     """float32 `[batch, tokens, copies + 1, copies]`: how much of the update (row 0), and of each
-    old stream (the other rows), goes to each new stream."""
+    old stream (the other rows), goes to each new stream. Lagged streams have one more row."""
 
     @classmethod
-    def of(cls, values: mx.array) -> Streams:
-        """Streams with nothing to write."""
+    def of(cls, values: mx.array, shares: mx.array | None = None) -> Streams:
+        """Streams with nothing to write. Lagged ones come with their `shares` of the next input."""
         *tokens, copies, width = values.shape
         keep = (mx.arange(-1, copies)[:, None] == mx.arange(copies)).astype(mx.float32)
         mix = mx.broadcast_to(keep, (*tokens, copies + 1, copies))
+        if shares is not None:
+            mix = mx.concatenate([mix, mx.broadcast_to(shares, (*tokens, copies))[:, :, None]], 2)
         return cls(values, mx.zeros((*tokens, width), values.dtype), mix)
+
+    @property
+    def shares(self) -> mx.array:
+        """`[batch, tokens, copies]`, of lagged streams."""
+        return self.mix[:, :, self.values.shape[2] + 1]
+
+    def mean(self) -> mx.array:
+        """`[batch, tokens, 1, width]`. Averaging the mix first spares writing every stream."""
+        sources = mx.concatenate([self.update[:, :, None], self.values], axis=2)
+        weighted = self.mix[:, :, : sources.shape[2]].mean(axis=3, keepdims=True) * sources
+        return weighted.sum(axis=2, keepdims=True).astype(sources.dtype)
 
     def written(self) -> mx.array:
         sources = [self.update, *(self.values[:, :, j] for j in range(self.values.shape[2]))]
@@ -61,6 +77,7 @@ class HyperMix(Op):
     """Sinkhorn rounds; 0 for the head, which only reads."""
     eps: float
     norm_eps: float
+    lagged: bool = False
 
     @property
     def outputs(self) -> int:
@@ -72,7 +89,8 @@ class HyperMix(Op):
         n, values = self.copies, streams.written()
         logits = rms(values.flatten(2), None, self.norm_eps) @ fn.astype(mx.float32).T
         pre = mx.sigmoid(scale[0] * logits[..., :n] + base[:n]) + self.eps
-        x = rms((pre[..., None] * values).sum(axis=2), norm, self.norm_eps).astype(self.dtype)
+        shares = streams.shares if self.lagged else pre
+        x = rms((shares[..., None] * values).sum(axis=2), norm, self.norm_eps).astype(self.dtype)
         if not self.rounds:
             return values, x
         post = 2 * mx.sigmoid(scale[1] * logits[..., n : 2 * n] + base[n : 2 * n])
@@ -80,7 +98,7 @@ class HyperMix(Op):
         comb = mx.softmax(comb, axis=-1) + self.eps
         for axis in [-2] + [-1, -2] * (self.rounds - 1):
             comb = comb / (comb.sum(axis=axis, keepdims=True) + self.eps)
-        return values, x, mx.concatenate([post[:, :, None], comb], axis=2)
+        return values, x, mx.concatenate([post[:, :, None], comb, *[pre[:, :, None]] * self.lagged], 2)
 
     def kernel(
         self,
@@ -94,6 +112,7 @@ class HyperMix(Op):
         batch, tokens, _, width = streams.values.shape
         slices = width // _COLUMNS
         sizes: dict[str, Any] = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
+        sizes["BLEND"] = 24 if self.lagged else 20
         values, partials = target.launch(
             "hyper_write",
             {"values": streams.values, "update": streams.update, "blend": streams.mix, "fn": fn},
@@ -109,9 +128,10 @@ class HyperMix(Op):
         outputs: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
         if self.rounds:
             outputs["blend"] = (streams.mix.shape, mx.float32)
+        inputs = {"values": values, "partials": partials, "base": base, "scale": scale, "norm": norm}
         read = target.launch(
             "hyper_read",
-            {"values": values, "partials": partials, "base": base, "scale": scale, "norm": norm},
+            inputs | {"earlier": streams.mix} if self.lagged else inputs,
             outputs,
             groups=(batch * tokens, len(outputs), 1),
             simds=8,
@@ -120,6 +140,7 @@ class HyperMix(Op):
                 "MIX_EPS": self.eps,
                 "NORM_EPS": self.norm_eps,
                 "KEEP(at, value)": "blend[at] = value" if self.rounds else "",
+                "EARLIER(at)": "earlier[at]" if self.lagged else "0.0f",
             },
         )
         return values, *read
@@ -133,7 +154,7 @@ class HyperMix(Op):
         streams = Streams(
             draw.normal(*shape, n, self.width, dtype=self.dtype),
             draw.normal(*shape, self.width, dtype=self.dtype),
-            draw.normal(*shape, n + 1, n, std=0.5),
+            draw.normal(*shape, n + 1 + self.lagged, n, std=0.5),
         )
         columns = n * self.width
         fn = draw.normal(self.outputs, columns, dtype=self.fn_dtype, std=columns**-0.5)

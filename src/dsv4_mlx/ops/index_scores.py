@@ -4,6 +4,7 @@ q        [batch, tokens, heads, width]   from `IndexQueries`
 weights  [batch, tokens, heads]          float32; may be negative
 keys     [batch, capacity, stored]
 count    how many keys to score; a multiple of `KEY_BLOCK`, at most capacity
+blocks   [batch, tokens, n]              optional: score the rows of these blocks only, in order
 ->       float32 [batch, tokens, count]; -inf where the key's group is not complete yet
 """
 
@@ -18,6 +19,7 @@ from ..backend import Op, Size, Target
 from .cursor import positions
 from .examples import Draw, ragged_cursor
 from .rows import RowFormat
+from .shortlist import rows_at
 
 _SIMDS = 4
 KEY_BLOCK = 32 * _SIMDS
@@ -26,17 +28,40 @@ _REFERENCE_PRODUCTS = 1 << 25
 """The most per-head products that the reference holds at once."""
 
 
+def whole_blocks(rows: int) -> int:
+    """The least `count` that covers so many rows."""
+    return max(-(-rows // KEY_BLOCK), 1) * KEY_BLOCK
+
+
 @dataclass(frozen=True)
 class IndexScores(Op):
     keys: RowFormat
     heads: int
     ratio: int
+    block: int = 0
+    """Rows in each of `blocks`, if they are given."""
 
     @property
     def scale(self) -> float:
         return float((self.keys.width * self.heads) ** -0.5)
 
     def reference(
+        self,
+        q: mx.array,
+        weights: mx.array,
+        keys: mx.array,
+        cursor: mx.array,
+        count: int,
+        blocks: mx.array | None = None,
+    ) -> mx.array:
+        if blocks is None:
+            return self._all(q, weights, keys, cursor, count)
+        rows = rows_at(blocks, self.block, mx.arange(count)[None, None])
+        scores = self._all(q, weights, keys, cursor, keys.shape[1])
+        listed = (rows >= 0) & (rows < keys.shape[1])
+        return mx.where(listed, mx.take_along_axis(scores, rows * listed, axis=-1), -mx.inf)
+
+    def _all(
         self, q: mx.array, weights: mx.array, keys: mx.array, cursor: mx.array, count: int
     ) -> mx.array:
         batch, tokens, heads, _ = q.shape
@@ -60,24 +85,34 @@ class IndexScores(Op):
         keys: mx.array,
         cursor: mx.array,
         count: int,
+        blocks: mx.array | None = None,
     ) -> mx.array:
         batch, tokens, heads, _ = q.shape
         if spare := -heads % 8:
             q = mx.pad(q, [(0, 0), (0, 0), (0, spare), (0, 0)])
             weights = mx.pad(weights, [(0, 0), (0, 0), (0, spare)])
+        inputs = {"q": q, "weights": weights, "keys": keys, "cursor": cursor}
+        # Tokens can share decoded keys only if they score the same ones.
+        sharing = _TOKENS_PER_GROUP if blocks is None else 1
+        listed = "(n < blocks_shape[2] ? blocks[(b * tokens + start) * blocks_shape[2] + n] : -1)"
         return target.launch(
             "index_scores",
-            {"q": q, "weights": weights, "keys": keys, "cursor": cursor},
+            inputs if blocks is None else inputs | {"blocks": blocks},
             {"scores": ((batch, tokens, count), mx.float32)},
-            groups=(count // KEY_BLOCK, -(-tokens // _TOKENS_PER_GROUP), batch),
+            groups=(count // KEY_BLOCK, -(-tokens // sharing), batch),
             simds=_SIMDS,
             template={
                 "T": q.dtype,
                 "HEADS": heads + spare,
                 "RATIO": self.ratio,
-                "TOKENS": _TOKENS_PER_GROUP,
+                "TOKENS": sharing,
+                "BLOCK": self.block or 1,
             },
-            defines={"ROWS": self.keys.kernel_type, "SCALE": self.scale},
+            defines={
+                "ROWS": self.keys.kernel_type,
+                "SCALE": self.scale,
+                "LISTED(n)": "n" if blocks is None else listed,
+            },
         )[0]
 
     def unsupported(self) -> str | None:
@@ -86,13 +121,14 @@ class IndexScores(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, shape = Draw(), (size.batch, size.tokens, self.heads)
         count = (size.context + size.tokens) // self.ratio // KEY_BLOCK * KEY_BLOCK + KEY_BLOCK
-        return (
-            draw.normal(*shape, self.keys.width, dtype=self.keys.dtype),
-            draw.normal(*shape),
-            draw.rows(self.keys, size.batch, count + 3),
-            ragged_cursor(size),
-            count,
-        )
+        q = draw.normal(*shape, self.keys.width, dtype=self.keys.dtype)
+        args = q, draw.normal(*shape), draw.rows(self.keys, size.batch, count + 3)
+        if not self.block:
+            return *args, ragged_cursor(size), count
+        among = count // self.block
+        blocks = mx.sort(draw.choices(min(among // 2 + 1, 2048), among, *shape[:2]), axis=-1)
+        blocks = mx.pad(blocks, [(0, 0), (0, 0), (0, 2)], constant_values=-1)
+        return *args, ragged_cursor(size), whole_blocks(blocks.shape[-1] * self.block), blocks
 
     def observe(self, result: Any) -> list[mx.array]:
         hidden = result == -mx.inf

@@ -1,8 +1,8 @@
 """The router: which experts each token uses, and how much of each.
 
 logits  float32 [..., experts]
-guide   float32 [experts], a bias on the choice alone; or, if `hashed`, the table of choices
-        int32 [vocabulary, used]
+guide   float32 [experts] or, if `varied`, [..., experts]: a bias on the choice alone.
+        If `hashed`, the table of choices: int32 [vocabulary, used]
 ids     [...], the token ids
 ->      chosen int32 [..., used] and weights float32 [..., used]
 """
@@ -26,6 +26,7 @@ class Route(Op):
     scale: float
     few: bool
     """Whether there are under 8 tokens, whose ids Metal then passes in another address space."""
+    varied: bool = False
 
     def reference(
         self, logits: mx.array, guide: mx.array, ids: mx.array
@@ -50,7 +51,12 @@ class Route(Op):
             {"chosen": (shape, mx.int32), "weights": (shape, mx.float32)},
             groups=(ids.size, 1, 1),
             simds=min(-(-self.experts // 32), 8),
-            template={"EXPERTS": self.experts, "USED": self.used, "HASHED": self.hashed},
+            template={
+                "EXPERTS": self.experts,
+                "USED": self.used,
+                "HASHED": self.hashed,
+                "VARIED": self.varied,
+            },
             defines={"SCALE": self.scale},
         )
 
@@ -60,7 +66,7 @@ class Route(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, tokens = Draw(), 1 if self.few else max(size.batch * size.tokens, 8)
         table = draw.choices(self.used, self.experts, 50)
-        guide = table if self.hashed else draw.normal(self.experts, std=0.2)
+        guide = table if self.hashed else draw.normal(*[tokens] * self.varied, self.experts, std=0.2)
         return draw.normal(tokens, self.experts, std=3), guide, draw.integers(0, 50, tokens)
 
     def observe(self, result: Any) -> list[mx.array]:

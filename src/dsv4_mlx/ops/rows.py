@@ -6,7 +6,7 @@ The model rounds its rows to FP8 and its index keys to FP4, so storing the codes
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -35,28 +35,49 @@ class Minifloat:
         peak = mx.maximum(mx.abs(runs).max(axis=-1, keepdims=True), self.floor).view(mx.int32)
         largest = int(np.float32(self.largest).view(np.int32))
         scale = ((peak - largest + 0x7FFFFF) >> 23) + 127
-        scaled = mx.abs(runs) * _power_of_two(254 - scale)
-        exponent = mx.maximum((scaled.view(mx.int32) >> 23) - 127, self.min_exponent)
-        steps = mx.round(scaled * _power_of_two(127 + self.mantissa - exponent)).astype(mx.int32)
-        codes = ((exponent - self.min_exponent) << self.mantissa) + steps
-        codes = codes | ((runs < 0).astype(mx.int32) << (self.bits - 1))
-        return codes.flatten(-2).astype(mx.uint8), scale.squeeze(-1).astype(mx.uint8)
+        codes = self.nearest(runs * _power_of_two(254 - scale))
+        return codes.flatten(-2), scale.squeeze(-1).astype(mx.uint8)
 
     def decode(self, codes: mx.array, scales: mx.array) -> mx.array:
+        runs = mx.unflatten(self.value(codes), -1, (scales.shape[-1], self.run))
+        return (runs * _power_of_two(scales.astype(mx.int32))[..., None]).flatten(-2)
+
+    def nearest(self, x: mx.array) -> mx.array:
+        """The codes of float32 values that lie in range."""
+        size = mx.abs(x)
+        exponent = mx.maximum((size.view(mx.int32) >> 23) - 127, self.min_exponent)
+        steps = mx.round(size * _power_of_two(127 + self.mantissa - exponent)).astype(mx.int32)
+        codes = ((exponent - self.min_exponent) << self.mantissa) + steps
+        return (codes | ((x < 0).astype(mx.int32) << (self.bits - 1))).astype(mx.uint8)
+
+    def value(self, codes: mx.array) -> mx.array:
         exponent, steps = np.divmod(np.arange(1 << (self.bits - 1)), 1 << self.mantissa)
         steps = steps + (exponent > 0) * (1 << self.mantissa)
         sizes = np.ldexp(steps, np.maximum(exponent - 1, 0) + self.min_exponent - self.mantissa)
-        values = mx.array(np.concatenate([sizes, -sizes]).astype(np.float32))[codes]
-        runs = mx.unflatten(values, -1, (scales.shape[-1], self.run))
-        return (runs * _power_of_two(scales.astype(mx.int32))[..., None]).flatten(-2)
+        return mx.array(np.concatenate([sizes, -sizes]).astype(np.float32))[codes]
 
 
 E4M3 = Minifloat(bits=8, mantissa=3, min_exponent=-6, largest=448.0, run=64, floor=1e-4)
 E2M1 = Minifloat(bits=4, mantissa=1, min_exponent=0, largest=6.0, run=32, floor=6 * 2.0**-126)
+_SHORT_E4M3 = replace(E4M3, run=32)
 
 
 def _power_of_two(biased: mx.array) -> mx.array:
     return (biased << 23).view(mx.float32)
+
+
+def _join_nibbles(codes: mx.array) -> mx.array:
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def _split_nibbles(pairs: mx.array) -> mx.array:
+    return mx.stack([pairs & 15, pairs >> 4], axis=-1).flatten(-2)
+
+
+def _padded(*parts: mx.array) -> mx.array:
+    """The bytes of `parts`, then zeros up to a multiple of 8."""
+    spare = -sum(part.shape[-1] for part in parts) % 8
+    return mx.concatenate([*parts, mx.zeros((*parts[0].shape[:-1], spare), mx.uint8)], axis=-1)
 
 
 def hadamard(x: mx.array) -> mx.array:
@@ -84,6 +105,11 @@ class RowFormat(ABC):
     @property
     def kernel_type(self) -> str:
         return f"dsv4::{type(self).__name__}<T, {self.width}>"
+
+    @property
+    def tolerance(self) -> float:
+        """Of a kernel that makes such rows. A value between two FP4 codes may land on either."""
+        return 5e-2 if self.nbytes < self.width else 1e-2
 
     def basis(self, x: mx.array) -> mx.array:
         """`x` in the basis in which rows are stored."""
@@ -125,8 +151,7 @@ class Fp8Rows(RowFormat):
     def pack(self, x: mx.array) -> mx.array:
         codes, scales = E4M3.encode(x[..., :-ROPE_DIMS])
         tail = mx.contiguous(x[..., -ROPE_DIMS:].astype(self.dtype)).view(mx.uint8)
-        padding = mx.zeros((*x.shape[:-1], -scales.shape[-1] % 8), mx.uint8)
-        return mx.concatenate([codes, tail, scales, padding], axis=-1)
+        return _padded(codes, tail, scales)
 
     def unpack(self, rows: mx.array) -> mx.array:
         body = self.width - ROPE_DIMS
@@ -137,24 +162,64 @@ class Fp8Rows(RowFormat):
 
 
 @dataclass(frozen=True)
-class Fp4Keys(RowFormat):
-    """Bytes: two E2M1 codes each, the even value in the low nibble; then the scales."""
+class WholeFp8Rows(RowFormat):
+    """V4.1's window. Bytes: an E4M3 code per value, the tail too; a scale per 32; padding to 8."""
+
+    @property
+    def stored(self) -> tuple[int, mx.Dtype]:
+        return self.width + -(-self.width // 256) * 8, mx.uint8
+
+    def pack(self, x: mx.array) -> mx.array:
+        return _padded(*_SHORT_E4M3.encode(x))
+
+    def unpack(self, rows: mx.array) -> mx.array:
+        width = self.width
+        return _SHORT_E4M3.decode(rows[..., :width], rows[..., width : width + width // 32])
+
+
+@dataclass(frozen=True)
+class Fp4Rows(RowFormat):
+    """V4.1's compressed rows. Bytes: two E2M1 codes each; then an E4M3 scale per 16 values."""
+
+    @property
+    def stored(self) -> tuple[int, mx.Dtype]:
+        return self.width // 2 + self.width // 16, mx.uint8
+
+    def pack(self, x: mx.array) -> mx.array:
+        runs, top = mx.unflatten(x, -1, (self.width // 16, 16)), E2M1.largest
+        scales = E4M3.nearest(mx.clip(mx.abs(runs).max(axis=-1) / top, 2.0**-9, E4M3.largest))
+        codes = E2M1.nearest(mx.clip(runs / E4M3.value(scales)[..., None], -top, top))
+        return mx.concatenate([_join_nibbles(codes.flatten(-2)), scales], axis=-1)
+
+    def unpack(self, rows: mx.array) -> mx.array:
+        values = E2M1.value(_split_nibbles(rows[..., : self.width // 2]))
+        scales = E4M3.value(rows[..., self.width // 2 :])
+        return (mx.unflatten(values, -1, (self.width // 16, 16)) * scales[..., None]).flatten(-2)
+
+
+@dataclass(frozen=True)
+class BareFp4Keys(RowFormat):
+    """V4.1's keys. Bytes: two E2M1 codes each, the even value in the low nibble; the scales."""
 
     @property
     def stored(self) -> tuple[int, mx.Dtype]:
         return self.width // 2 + self.width // E2M1.run, mx.uint8
 
-    def basis(self, x: mx.array) -> mx.array:
-        return hadamard(x)
-
     def pack(self, x: mx.array) -> mx.array:
         codes, scales = E2M1.encode(x)
-        return mx.concatenate([codes[..., 0::2] | (codes[..., 1::2] << 4), scales], axis=-1)
+        return mx.concatenate([_join_nibbles(codes), scales], axis=-1)
 
     def unpack(self, rows: mx.array) -> mx.array:
-        pairs = rows[..., : self.width // 2]
-        codes = mx.stack([pairs & 15, pairs >> 4], axis=-1).flatten(-2)
+        codes = _split_nibbles(rows[..., : self.width // 2])
         return E2M1.decode(codes, rows[..., self.width // 2 :])
+
+
+@dataclass(frozen=True)
+class Fp4Keys(BareFp4Keys):
+    """V4's keys: the same, after a Hadamard transform."""
+
+    def basis(self, x: mx.array) -> mx.array:
+        return hadamard(x)
 
 
 @dataclass(frozen=True)

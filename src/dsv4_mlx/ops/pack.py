@@ -1,0 +1,54 @@
+"""V4.1's compressed rows and index keys: each is normed, turned, rounded and packed.
+
+x      [batch, groups, width]
+norm   [width]               float32
+turns  [batch, groups, 64]   at the first position of each group
+->     [batch, groups, stored]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Op, Size, Target
+from .examples import Draw
+from .rope import rms, rotate
+from .rows import RowFormat
+
+_SIMDS = 4
+
+
+@dataclass(frozen=True)
+class PackRows(Op):
+    rows: RowFormat
+    eps: float
+
+    def reference(self, x: mx.array, norm: mx.array, turns: mx.array) -> mx.array:
+        return self.rows.pack(rotate(rms(x, norm, self.eps), turns))
+
+    def kernel(self, target: Target, x: mx.array, norm: mx.array, turns: mx.array) -> mx.array:
+        (batch, groups, _), (length, dtype) = x.shape, self.rows.stored
+        return target.launch(
+            "pack",
+            {"x": x, "norm": norm, "turns": turns},
+            {"rows": ((batch, groups, length), dtype)},
+            groups=(-(-batch * groups // _SIMDS), 1, 1),
+            simds=_SIMDS,
+            template={"T": self.rows.dtype},
+            defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
+        )[0]
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        draw, shape, width = Draw(), (size.batch, size.tokens), self.rows.width
+        x = draw.normal(*shape, width, dtype=self.rows.dtype)
+        return x, draw.gains(width), draw.turns(*shape)
+
+    def observe(self, result: Any) -> list[mx.array]:
+        return [self.rows.unpack(result)]
+
+    @property
+    def tolerance(self) -> float:
+        return self.rows.tolerance

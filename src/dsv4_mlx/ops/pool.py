@@ -1,0 +1,62 @@
+"""V4.1's compressor: each group of tokens becomes their mean, weighted channel by channel.
+
+    values, gates  [batch, tokens, width]     float32
+    numbers        [batch, groups]            of the groups, from the one that holds the offset
+    ring           [batch, slots, 2, width]   the values and gates before this chunk
+    ->             [batch, groups, width] in the type of the rows, and the ring after this chunk
+
+Unlike V4's it stops before the norm, because the index key is made from the same values.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..backend import Size, Target
+from .compress import Pooling
+from .cursor import advance
+
+_SIMDS = 4
+
+
+@dataclass(frozen=True)
+class Pool(Pooling):
+    def reference(
+        self, values: mx.array, gates: mx.array, numbers: mx.array, ring: mx.array, cursor: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        fresh, pooled = mx.stack([values, gates], axis=2), values[:, :0]
+        if self.closes:
+            weights, terms = self.pooling(fresh, mx.array(0), ring, cursor, numbers.shape[1])
+            pooled = (weights * terms).sum(axis=2)
+        return pooled.astype(self.rows.dtype), advance(ring, fresh, cursor)
+
+    def kernel(
+        self,
+        target: Target,
+        values: mx.array,
+        gates: mx.array,
+        numbers: mx.array,
+        ring: mx.array,
+        cursor: mx.array,
+    ) -> tuple[mx.array, mx.array]:
+        (batch, groups), width, dtype = numbers.shape, self.rows.width, self.rows.dtype
+        inputs = {"values": values, "gates": gates, "ring": ring, "cursor": cursor}
+        if not self.closes:
+            return mx.zeros((batch, 0, width), dtype), self.wait(target, inputs)
+        pooled, ring = target.launch(
+            "pool",
+            inputs | {"numbers": numbers},
+            {"pooled": ((batch, groups, width), dtype), "next_ring": (ring.shape, ring.dtype)},
+            groups=(-(-(groups + ring.shape[1]) // _SIMDS), batch, 1),
+            simds=_SIMDS,
+            template={"T": dtype, "WIDTH": width, "RATIO": self.ratio, "SLOTS": ring.shape[1]},
+        )
+        return pooled, ring
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        values, gates, ring, cursor, groups = self.example_inputs(size)
+        numbers = cursor[: size.batch, :1] // self.ratio + mx.arange(groups, dtype=mx.int32)
+        return values, gates, numbers, ring, cursor
