@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import count, islice
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import mlx.core as mx
 import numpy as np
@@ -44,11 +44,10 @@ class Plane:
 class MappedPlane(Plane):
     """A plane that stays in its file. Its pages belong to the system's cache, not to us."""
 
-    def __init__(self, path: Path, offset: int, rows: int, width: int) -> None:
+    def __init__(self, file: IO[bytes], offset: int, rows: int, width: int) -> None:
         self._start = offset % mmap.ALLOCATIONGRANULARITY
         size, first = self._start + rows * width, offset - self._start
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first)
+        self._map = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first)
         # Neighbouring rows are unrelated, so the usual read-ahead would be wasted.
         self._map.madvise(mmap.MADV_RANDOM)
         super().__init__(np.ndarray((rows, width), np.uint8, self._map, self._start))
@@ -74,10 +73,12 @@ Table = Sequence[Plane]
 
 
 class NGrams:
-    """`classes` gives each token id its class; `tables` has one table for each Engram layer."""
+    """`classify` lists each token id's class; `tables` has one table for each Engram layer."""
 
-    def __init__(self, config: EngramConfig, classes: np.ndarray, tables: Sequence[Table]) -> None:
-        self.config, self.classes, self.tables = config, classes.astype(np.int64), tables
+    def __init__(
+        self, config: EngramConfig, classify: Callable[[], Sequence[int]], tables: Sequence[Table]
+    ) -> None:
+        self.config, self._classify, self.tables = config, classify, tables
         self.behind = config.max_ngram_size - 1
         """How many earlier tokens a token's rows depend on."""
         self.primes = head_sizes(config)
@@ -89,6 +90,10 @@ class NGrams:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NGrams:
         return self
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        return np.array(self._classify(), np.int64)
 
     def rows(self, tokens: np.ndarray) -> np.ndarray:
         """Ids `[batch, behind + count]` -> row numbers `[batch, count, layers, lookups]`.
@@ -127,11 +132,11 @@ class NGrams:
     def _read_ahead(self, count: int) -> None:
         tokens, self._expected = self._expected[: self.behind + count], self._expected[count:]
         if len(tokens) > self.behind + _FEW:
-            _scout.submit(self._touch, tokens[None])
+            _scout.submit(self._touch, self.rows(tokens[None])[0])
 
-    def _touch(self, tokens: np.ndarray) -> None:
+    def _touch(self, wanted: np.ndarray) -> None:
         # In pieces, so that a lookup does not queue behind all of them.
-        for rows in np.array_split(self.rows(tokens)[0], math.ceil(tokens.size / _SLICE)):
+        for rows in np.array_split(wanted, math.ceil(len(wanted) / _SLICE)):
             for layer, table in enumerate(self.tables):
                 for plane in table:
                     plane.take(rows[:, layer])

@@ -58,6 +58,14 @@ class ChatTokenizer(TokenizerWrapper):
         return encode_pieces(self, prompt) if tokenize else "".join(prompt)
 
 
+def parse(spec: Mapping[str, Any], label: str) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(json.dumps(spec))
+    # The library raises nothing more specific.
+    except Exception as error:
+        raise Error(f"The tokenizer in {label} is damaged: {error}. Download it again.") from None
+
+
 def from_json(
     spec: Mapping[str, Any],
     settings: Mapping[str, Any],
@@ -66,12 +74,7 @@ def from_json(
     release: Release = PREVIEW,
 ) -> TokenizerWrapper:
     """From tokenizer.json, tokenizer_config.json and the config's `eos_token_id`."""
-    try:
-        backend = Tokenizer.from_str(json.dumps(spec))
-    # The library raises nothing more specific.
-    except Exception as error:
-        raise Error(f"The tokenizer in {label} is damaged: {error}. Download it again.") from None
-    special = {}
+    backend, special = parse(spec, label), {}
     for role, default in {"bos_token": BOS, "eos_token": EOS, "pad_token": EOS}.items():
         token = settings.get(role) or default
         token = token.get("content") if isinstance(token, dict) else token
@@ -110,6 +113,13 @@ def gguf_as_json(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, Any
             f"tokens, {len(kinds)} types) is not DeepSeek V4's. "
             "Use a GGUF made for ds4 or llama.cpp."
         )
+    if _USER_DEFINED not in kinds:
+        # ds4's V4.1 files list `<think>` and its like as ordinary tokens. No merge leads to them.
+        merged = {merge.replace(" ", "") for merge in merges}
+        kinds = [
+            kind if kind == _CONTROL or len(token) == 1 or token in merged else _USER_DEFINED
+            for token, kind in zip(tokens, kinds, strict=True)
+        ]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     splits = [
         {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}

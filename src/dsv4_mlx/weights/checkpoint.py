@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..config import Config
+from ..config_v41 import Config41
 from ..errors import Error
 from . import gguf_model, shards
+from .engram import Tables, take_tables
 from .folder import Folder
 from .matching import Groups, group
+from .names import VISION
 from .tensors import Tensor
 
 FORMAT_KEY = "dsv4_mlx"
@@ -29,6 +32,8 @@ class Checkpoint:
     config: Config
     tensors: list[Tensor]
     groups: Groups
+    """The tensors that are parameters."""
+    tables: Tables = ()
 
     def __str__(self) -> str:
         return self.folder.label(self.gguf) if self.gguf else str(self.folder)
@@ -41,7 +46,22 @@ def open_checkpoint(folder: Folder, gguf: str | None = None) -> Checkpoint:
         metadata = read_config(folder)
         config = config_from(metadata, folder.label("config.json"))
         tensors = shards.list_tensors(folder)
-    return Checkpoint(folder, gguf, metadata, config, tensors, group(tensors))
+    groups = group(tensors)
+    config = as_held(config, groups)
+    tables = take_tables(groups, config, folder.label(gguf) if gguf else str(folder))
+    return Checkpoint(folder, gguf, metadata, config, tensors, groups, tables)
+
+
+def as_held(config: Config, groups: Groups) -> Config:
+    """Text-only files keep V4.1's whole config, and the routers' biases for images.
+
+    Those biases are then removed from `groups`.
+    """
+    if not isinstance(config, Config41) or any(path.startswith(VISION) for path in groups):
+        return config
+    for path in [path for path in groups if path.endswith(".gate.bias_vl")]:
+        del groups[path]
+    return replace(config, vision=None)
 
 
 def read_config(folder: Folder) -> dict[str, Any]:

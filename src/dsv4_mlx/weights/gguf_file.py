@@ -15,10 +15,11 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _TYPES = {
     0: "F32", 1: "F16", 8: "Q8_0", 10: "Q2_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS",
-    17: "IQ2_XS", 18: "IQ3_XXS", 26: "I32", 27: "I64", 30: "BF16", 39: "MXFP4",
+    17: "IQ2_XS", 18: "IQ3_XXS", 24: "I8", 26: "I32", 27: "I64", 30: "BF16", 39: "MXFP4",
 }  # fmt: skip
 _BLOCKS = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2), "I32": (1, 4), "I64": (1, 8)}
-_BLOCKS |= {"MXFP4": (32, 17)} | {name: (b.values, b.nbytes) for name, b in BLOCK_FORMATS.items()}
+_BLOCKS |= {"I8": (1, 1), "MXFP4": (32, 17)}
+_BLOCKS |= {name: (b.values, b.nbytes) for name, b in BLOCK_FORMATS.items()}
 """Values and bytes in a block."""
 
 # A file's size bounds nothing when it is 100 GB. These are many times what real headers hold.

@@ -1,4 +1,4 @@
-"""GGUF files of architecture `deepseek4`: their parts, and their metadata as a config."""
+"""GGUF files of V4 and V4.1: their parts, and their metadata as a config."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ import numpy as np
 
 from ..config import ROPE_DIMS, Config
 from ..errors import Error
-from .folder import Folder, parts_of
+from .engram import GGUF_KEYS
+from .folder import Folder, parse_json, parts_of
 from .gguf_file import Header, read_header
 from .tensors import Tensor
 
 ARCHITECTURE = "deepseek4"
+ARCHITECTURE_41 = "deepseek41"
+
+_CONFIG_41 = f"{ARCHITECTURE_41}.config"
+_ENGRAM_ENCODING = "e4m3_e8m0_32_row264"
 
 _REQUIRED = {
     "hidden_size": "embedding_length",
@@ -67,7 +72,9 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor
     _check_kind(headers)
     _check_parts(headers)
     tensors = [tensor for header in headers for tensor in header.tensors()]
-    return headers[0].metadata, _config(headers[0], tensors), tensors
+    first = headers[0]
+    config = _config_41(first) if _CONFIG_41 in first.metadata else _config(first, tensors)
+    return first.metadata, config, tensors
 
 
 def _check_kind(headers: list[Header]) -> None:
@@ -75,10 +82,12 @@ def _check_kind(headers: list[Header]) -> None:
     found = first.metadata.get("general.architecture")
     if found in _DRAFTERS:
         raise Error(f"{first.label} holds only a drafter ({found}). Give the main model's file.")
-    if found != ARCHITECTURE and not (found is None and first.metadata.get("split.no")):
+    if found == ARCHITECTURE_41:
+        _check_schema_41(headers)
+    elif found != ARCHITECTURE and not (found is None and first.metadata.get("split.no")):
         raise Error(
-            f"{first.label} has architecture {found!r:.60}, not {ARCHITECTURE!r}. "
-            "Give a GGUF of DeepSeek V4 Flash or Pro."
+            f"{first.label} has architecture {found!r:.60}, not {ARCHITECTURE!r} or "
+            f"{ARCHITECTURE_41!r}. Give a GGUF of DeepSeek V4 Flash, V4 Pro or V4.1 Flash."
         )
     for header in headers:
         if any("attn_kv_latent" in tensor.name for tensor in header.listed):
@@ -87,6 +96,24 @@ def _check_kind(headers: list[Header]) -> None:
                 "(attn_kv_latent) and types (id 42, F8_E4M3_B128), and is not supported. "
                 "Use a GGUF made for ds4 or for mainline llama.cpp."
             )
+
+
+def _check_schema_41(headers: list[Header]) -> None:
+    """ds4 and llama.cpp give one architecture's name to different keys and tensors."""
+    first, advice = headers[0], "Use a V4.1 GGUF made for ds4, or DeepSeek's release."
+    names = [tensor.name for header in headers for tensor in header.listed]
+    signs = [name for name in names if "per_layer_token_embd" in name or "engram_gate" in name][:1]
+    if signs or not isinstance(first.metadata.get(_CONFIG_41), str):
+        raise Error(
+            f"{first.label} has llama.cpp's schema for {ARCHITECTURE_41}, not ds4's (it "
+            f"{f'holds {signs[0]}' if signs else f'lacks {_CONFIG_41}'}), which is not supported. "
+            + advice
+        )
+    if (encoding := first.metadata.get(f"{GGUF_KEYS}encoding")) != _ENGRAM_ENCODING:
+        raise Error(
+            f"{first.label} has {GGUF_KEYS}encoding = {encoding!r:.40}, and only "
+            f"{_ENGRAM_ENCODING!r} is supported. {advice}"
+        )
 
 
 def _check_parts(headers: list[Header]) -> None:
@@ -104,6 +131,11 @@ def _check_parts(headers: list[Header]) -> None:
             f"{headers[0].label} and its other parts hold {total} tensors, not {wanted!r:.20} "
             "(split.tensors.count). Download all the parts again, from one revision."
         )
+
+
+def _config_41(header: Header) -> Config:
+    values = parse_json(str(header.metadata[_CONFIG_41]).encode(), f"The config in {header.label}")
+    return _checked(values, header)
 
 
 def _config(header: Header, tensors: list[Tensor]) -> Config:
@@ -136,6 +168,10 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
         if not rows:
             raise refusal("lacks token_embd.weight")
         values["vocab_size"] = rows[0]
+    return _checked(values, header)
+
+
+def _checked(values: dict[str, Any], header: Header) -> Config:
     try:
         return Config.from_dict(values)
     except Error as error:

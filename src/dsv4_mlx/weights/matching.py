@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..config import Config
+from ..config_v41 import Config41
 from ..errors import Error
 from ..ops.matrix import Matrix
 from .names import FUSED, place_of
@@ -22,8 +23,11 @@ Groups = dict[str, dict[str, dict[int | None, Tensor]]]
 # The first pattern that a path matches gives the config keys that decide its shape.
 _SHAPE_KEYS = {
     r"^(embed|head)$": "vocab_size hidden_size",
+    r"^vision|^aligner|^image_": "vision hidden_size",
+    r"engram": "engram hc_mult hidden_size",
     r"hc_": "hc_mult hidden_size",
     r"indexer\.compressor": "index_head_dim hidden_size",
+    r"indexer\.(wk|k_norm)": "index_head_dim head_dim",
     r"indexer": "index_n_heads index_head_dim q_lora_rank hidden_size",
     r"compressor": "compress_ratios head_dim hidden_size",
     r"wq_a|q_norm": "q_lora_rank hidden_size",
@@ -168,6 +172,8 @@ def _misfit(missing: list[str], extra: list[str], groups: Groups, config: Config
         keys = ["num_hidden_layers"]
     elif layer and re.search(r"compressor|indexer", path):
         keys = ["compress_ratios"]
+        if isinstance(config, Config41):
+            keys += ["kv_source_layer_ids", "index_source_layer_ids"]
     elif layer and re.search(r"gate\.(tid2eid|bias)$", path):
         keys = ["num_hash_layers"]
     return Error(

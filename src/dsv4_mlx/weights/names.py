@@ -9,6 +9,9 @@ from typing import NamedTuple
 FUSED = "gate_up_proj"
 """transformers keeps each expert's w1 and w3 in one matrix of this name."""
 
+VISION = ("vision.", "aligner.", "image_")
+"""How the paths of V4.1's parameters for images start."""
+
 _GGUF = {
     "token_embd": "embed",
     "output_norm": "norm",
@@ -29,6 +32,13 @@ _GGUF = {
     },
     "indexer.attn_q_b": "attn.indexer.wq_b",
     "indexer.proj": "attn.indexer.weights_proj",
+    "indexer.attn_k": "attn.indexer.wk",
+    "indexer.k_norm": "attn.indexer.k_norm",
+    "engram_embd": "engram.embed",
+    "engram_kv": "engram.wkv",
+    "engram_q_norm": "engram.q_weight",
+    "engram_k_norm": "engram.k_weight",
+    "exp_probs_b_vl.bias": "ffn.gate.bias_vl",
     "ffn_gate_inp": "ffn.gate",
     "exp_probs_b.bias": "ffn.gate.bias",
     "ffn_gate_tid2eid": "ffn.gate.tid2eid",
@@ -104,6 +114,8 @@ def _rename(name: str) -> tuple[str, str]:
     # A Hyper-Connection's `scale` is a parameter, not the scale of a matrix.
     if match is not None and not (match[0] == ".scale" and "hc" in name):
         name, plane = name[: match.start()], match[1] or "scale"
+    if name.startswith(VISION):
+        return name, plane
     name = _GGUF.get(name, name)
     for pattern, replacement in _RULES:
         name = pattern.sub(replacement, name)

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from ..layers.linear import module_for
+from ..models.vision import Projection
 from ..ops.matrix import Dense, Matrix
 
 _MATRICES = (nn.Linear, nn.Embedding, SwitchLinear)
@@ -34,7 +35,9 @@ class Slot(NamedTuple):
         if self.key == "tid2eid":
             return Matrix(Dense(mx.int32), (matrix.planes[0].astype(mx.int32),))
         if isinstance(matrix.format, Dense) and (
-            self.path.endswith(".gate") or (self.key == "fn" and matrix.format.dtype == mx.float16)
+            self.path.endswith(".gate")
+            or isinstance(self.owner, Projection)
+            or (self.key == "fn" and matrix.format.dtype == mx.float16)
         ):
             return matrix
         return Matrix(Dense(mx.float32), (matrix.dequantize(),))
