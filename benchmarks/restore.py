@@ -36,13 +36,13 @@ def report(model: Model, tokens: int = 131072, folder: str | None = None) -> flo
         mx.eval(model(mx.array(prompt[None, :32]), cache=model.make_cache()))
         mx.clear_cache()
         restoring, found, session = _first_token(model, prompt, cache_dir)
-    if found != expected or session.stats.cached_tokens != tokens - 1:
-        raise SystemExit(f"The restored cache gave {found}, not {expected}: {session.stats}")
     decoding = 1 / session.stats.prefill_tps
     print(f"computing {tokens} tokens: {computing:.2f} s, {tokens / computing:.0f} tokens/s")
     print(f"saving {size / 1e6:.1f} MB: {total - computing:.2f} s")
     print(f"restoring from {source}: {restoring:.2f} s, {decoding:.2f} s of it the first token")
     print(f"restoring is {computing / restoring:.1f} times faster")
+    if found != expected or session.stats.cached_tokens != tokens - 1:
+        raise SystemExit(f"The restored cache gave {found}, not {expected}: {session.stats}")
     return computing / restoring
 
 
