@@ -20,6 +20,7 @@ import emulator
 import numpy as np
 import pytest
 from checkpoints.release import make_checkpoint
+from checkpoints.release_v41 import write_checkpoint
 
 from dsv4_mlx.backend import Backend, targets
 
@@ -40,9 +41,14 @@ def golden(tmp_path_factory):
 
     def get(name):
         if name not in made:
-            source, folder = TESTS / "goldens" / "v4" / name, tmp_path_factory.mktemp(name)
+            v41 = name.startswith("v41")
+            source = TESTS / "goldens" / ("v41" if v41 else "v4") / name
+            folder, make = (
+                tmp_path_factory.mktemp(name),
+                write_checkpoint if v41 else make_checkpoint,
+            )
             case = json.loads((source / "case.json").read_text())
-            make_checkpoint(json.loads((source / "config.json").read_text()), case["seed"], folder)
+            make(json.loads((source / "config.json").read_text()), case["seed"], folder)
             made[name] = Golden(folder, dict(np.load(source / "golden.npz")), case)
         return made[name]
 

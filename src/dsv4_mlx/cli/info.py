@@ -58,20 +58,17 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Layout", facts["layout"]
     yield "Drafter", {"MTP": "MTP", "DSpark": "DSpark (not loaded)", None: "none"}[facts["drafter"]]
     yield "Layers", f"{len(layers)}, each with a window of {facts['window']} tokens"
-    kinds = {
-        0: "window only",
-        4: f"ratio 4, best {facts['index_topk']} rows",
-        128: "ratio 128, all rows",
-    }
-    for ratio, kind in kinds.items():
-        if numbers := [n for n, layer in enumerate(layers) if layer["ratio"] == ratio]:
-            yield "", f"  {kind:<24}{_spell(numbers)}"
+    for kind, numbers in _kinds(layers, facts["index_topk"]):
+        yield "", f"  {kind:<24}{_spell(numbers)}"
     hashed = sum(layer["router"] == "hash" for layer in layers)
     routing = f"by token id in the first {hashed} layers, then by score" if hashed else "by score"
     yield "Experts", f"{facts['experts_per_token']} of {facts['experts']}, {routing}"
     yield "Weights", amount(facts["weight_bytes"])
     for part, types in sorted(facts["types"].items(), key=lambda item: -sum(item[1].values())):
         yield "", f"  {part:<24}{amount(sum(types.values())):>9}  {', '.join(types)}"
+    if numbers := [n for n, layer in enumerate(layers) if layer["engram"]]:
+        size = amount(facts["engram_bytes"])
+        yield "Engram", f"{size} of tables that stay on disk, for layers {_spell(numbers)}"
     rate = f"{facts['cache_bytes_per_token']:,.0f} bytes a token"
     yield "Cache", f"{amount(facts['cache_bytes'])} for {facts['context']:,} tokens ({rate})"
     yield "Machine", f"{amount(facts['available_bytes'])} ({facts['available_is']})"
@@ -82,6 +79,16 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Fits", f"no; at most {facts['longest_context']:,} tokens of context would"
     else:
         yield "Fits", f"no, by {amount(-spare)}"
+
+
+def _kinds(layers: list[dict[str, Any]], picks: int) -> Iterator[tuple[str, list[int]]]:
+    for ratio in sorted({layer["ratio"] for layer in layers}):
+        numbers = [n for n, layer in enumerate(layers) if layer["ratio"] == ratio]
+        rows = f"best {picks}" if layers[numbers[0]]["indexed"] else "all"
+        yield f"ratio {ratio}, {rows} rows" if ratio else "window only", numbers
+    if any(layer["ratio"] and not layer["compresses"] for layer in layers):
+        for key, kind in {"compresses": "make the shared rows", "indexed": "pick rows"}.items():
+            yield kind, [n for n, layer in enumerate(layers) if layer[key]]
 
 
 def _spell(numbers: list[int]) -> str:

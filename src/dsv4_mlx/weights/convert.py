@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +33,8 @@ Moments = Mapping[str, np.ndarray]
 
 SHARD_BYTES = 4 << 30
 
+_PIECE = 256 << 20
+"""A tensor that is copied goes in pieces, since one Engram table takes 98 GB."""
 _IMPORTANCE = "importance.npz"
 _COPIED = (*TOKENIZER_FILES, "LICENSE")
 # They describe the source's types, or name code that is not copied.
@@ -175,20 +177,22 @@ def _write_shards(
                 for item in shard:
                     for plane in _planes(item, read, moments):
                         file.write(np.array(mx.contiguous(plane).view(mx.uint8), copy=False).data)
-                    bar.update(item.nbytes)
+                        bar.update(plane.nbytes)
             mx.clear_cache()
 
 
-def _planes(item: _Item, read: Reader, moments: Moments | None) -> Sequence[mx.array]:
+def _planes(item: _Item, read: Reader, moments: Moments | None) -> Iterator[mx.array]:
     if isinstance(item.source, Tensor):
-        # In rows, since one dimension holds at most 2 GB.
-        shape = item.source.shape or (1,)
-        return [read([item.source], mx.uint8, (shape[0], item.nbytes // shape[0]))]
+        for start in range(0, item.nbytes, _PIECE):
+            size = min(_PIECE, item.nbytes - start)
+            piece = item.source._replace(offset=item.source.offset + start, nbytes=size)
+            yield read([piece], mx.uint8, (size,))
+        return
     matrix: Matrix = item.source.read(read, require_now)
     if item.target is not None:
         inputs = None if moments is None else moments[importance.key_of(item.source.slot.path)]
         matrix = requantize(matrix, item.target, inputs)
-    return matrix.planes
+    yield from matrix.planes
 
 
 def _write_descriptions(

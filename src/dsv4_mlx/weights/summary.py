@@ -11,7 +11,9 @@ import mlx.core as mx
 from . import memory
 from .build import skeleton
 from .checkpoint import FORMAT_KEY, Checkpoint
+from .engram import engram_of
 from .matching import Entry
+from .names import VISION
 from .presets import variant_of
 from .stored import format_name
 
@@ -30,6 +32,7 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
     spare = room.nbytes - weights - fixed
     longest = min(config.max_position_embeddings, spare / per_token if per_token else math.inf)
     dspark = any(path.startswith("mtp.") for path in checkpoint.groups)
+    engram = engram_of(config)
     return {
         "model": str(checkpoint),
         "variant": variant_of(config),
@@ -41,12 +44,19 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
         "window": config.sliding_window,
         "index_topk": config.index_topk,
         "layers": [
-            {"ratio": p.ratio, "indexed": p.indexed, "router": "hash" if p.hashed else "score"}
-            for p in config.plans
+            {
+                "ratio": plan.ratio,
+                "compresses": plan.compresses,
+                "indexed": plan.indexed,
+                "router": "hash" if plan.hashed else "score",
+                "engram": engram is not None and number in engram.layer_ids,
+            }
+            for number, plan in enumerate(config.plans)
         ],
         "types": {part: dict(sizes.most_common()) for part, sizes in types.items()},
         "file_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors),
         "weight_bytes": weights,
+        "engram_bytes": sum(tensor.nbytes for table in checkpoint.tables for tensor in table),
         "context": context,
         "cache_bytes": cache,
         "cache_bytes_per_token": per_token,
@@ -73,6 +83,10 @@ def _part(entry: Entry) -> str:
     slot = entry.slot
     if slot.path.startswith("mtp."):
         return "drafter"
+    if slot.path.startswith(VISION):
+        return "vision"
+    if ".engram." in slot.path:
+        return "Engram projections"
     if slot.kind is None:
         return "routers, norms, mixes"
     if ".ffn." in slot.path:
