@@ -60,7 +60,7 @@ def test_chunking_is_invisible_on_the_kernels(model, tokens, kernels):
     got, cache = in_chunks(model, tokens, [3, 1, 124, 2, 40, 1, 86])
     assert worst(got, want) < 1e-4
     for ours, theirs in zip(cache, rows, strict=True):
-        for name in ours.layout.compressors:
+        for name in ours.layout.buffers:
             count = LENGTH // ours.layout.ratio
             assert worst(ours.arrays[name][:, :count], theirs.arrays[name][:, :count]) < 1e-4
 

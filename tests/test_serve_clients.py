@@ -5,12 +5,10 @@ import json
 import anthropic
 import openai
 import pytest
-from scripted import ARGUMENTS, WEATHER, ScriptedSession, call_text, running
+from scripted import ARGUMENTS, QUESTION, WEATHER, ScriptedSession, call_text, running
 
 from dsv4_mlx.text import releases
 from dsv4_mlx.text.chat import encode_chat
-
-QUESTION = {"role": "user", "content": "Will it rain?"}
 
 
 @pytest.fixture(scope="module", params=[releases.V4_0731, releases.V41], ids=lambda r: r.name)
@@ -129,6 +127,7 @@ def test_replies_arrive_in_pieces_and_end_at_stop_strings(gpt, claude):
     assert (last.stop_reason, last.stop_sequence) == ("stop_sequence", "☀ to")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions(server, gpt):
     whole = gpt.completions.create(model="x", prompt="<｜User｜>Hi", stop="today")
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("It is dry ☀ ", "stop")

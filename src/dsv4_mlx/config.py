@@ -16,6 +16,8 @@ INDEXED_RATIO = 4
 """Layers of this ratio overlap their groups and pick rows with an indexer."""
 
 RATIOS = (0, INDEXED_RATIO, 128)
+ALL_RATIOS = (0, 1, 2, INDEXED_RATIO, 128)
+"""Those of V4 and those of V4.1."""
 
 # Settings that change the maths, with the one value that is implemented.
 _FIXED = {

@@ -39,6 +39,11 @@ class Backend:
         """A digest of anything that this backend does to activations; empty if nothing."""
         return ""
 
+    @property
+    def watched(self) -> bool:
+        """Whether every layer must see every token exactly once, because someone is looking."""
+        return False
+
     def __repr__(self) -> str:
         return f"Backend({self.name})"
 

@@ -1,18 +1,32 @@
 """The layer-wise cache. Modules hold weights; the cache holds the sequence."""
 
+from .images import Image
 from .layer import LayerCache
 from .layout import Layout
 from .listing import Cache
 from .step import Step
-from .whole import fork, from_arrays, recomputed_by_trim, rewind, to_arrays, tokens_of, trim
+from .whole import (
+    attach_image,
+    fork,
+    from_arrays,
+    images_of,
+    recomputed_by_trim,
+    rewind,
+    to_arrays,
+    tokens_of,
+    trim,
+)
 
 __all__ = [
     "Cache",
+    "Image",
     "LayerCache",
     "Layout",
     "Step",
+    "attach_image",
     "fork",
     "from_arrays",
+    "images_of",
     "recomputed_by_trim",
     "rewind",
     "to_arrays",

@@ -59,8 +59,8 @@ class Entry:
         needed = max(self.offsets) + tokens + self.layout.ratio * (batch > 1)
         if needed > self.room:
             room = -(-needed // growth) * growth
-            for name, op in self.layout.compressors.items():
-                self.arrays[name] = _padded(self.arrays[name], room // op.ratio)
+            for name in self.layout.buffers:
+                self.arrays[name] = _padded(self.arrays[name], room // self.layout.ratio)
             self.room = room
 
     def advance(self, lengths: Sequence[int]) -> None:
@@ -163,7 +163,7 @@ class Entry:
         entry.unpadded = self.unpadded and [self.unpadded[row] for row in rows]
         index = mx.array(rows)
         for name, array in self.arrays.items():
-            if name in self.layout.compressors:
+            if name in self.layout.buffers:
                 array = array[:, : entry.offset // self.layout.ratio]
             shape = (len(rows), *array.shape[1:])
             entry.arrays[name] = array[index] if array.size else mx.zeros(shape, array.dtype)

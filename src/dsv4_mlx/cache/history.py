@@ -15,6 +15,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..ops.cursor import RING_SLACK
+from .backlog import Backlog
+from .images import Image
 from .tokens import Tokens
 
 INTERVAL = 1024
@@ -34,6 +36,9 @@ class History(NamedTuple):
     """By position."""
     alterations: tuple[tuple[int, str], ...] = ((0, ""),)
     """Each position from which tokens were read under another `Backend.alterations`."""
+    images: tuple[Image, ...] = ()
+    """In order of position. The last ones may lie ahead."""
+    backlog: Backlog | None = None
 
     @classmethod
     def blank(cls, length: int) -> History:
@@ -47,12 +52,18 @@ class History(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.length + sum(snapshot.nbytes for snapshot in self.snapshots.values())
+        held: list[mx.array | np.ndarray] = [
+            *self.snapshots.values(),
+            *(image.pixels for image in self.images),
+        ]
+        backlog = self.backlog.nbytes if self.backlog else 0
+        return 4 * self.length + backlog + sum(array.nbytes for array in held)
 
     def start_for(self, length: int) -> int:
         """The last position, up to `length`, at which the rings are known."""
-        if length >= self.floor:
-            return length
+        return length if length >= self.floor else self.last_snapshot(length)
+
+    def last_snapshot(self, length: int) -> int:
         return max((at for at in self.snapshots if at <= length), default=0)
 
     def due(self, count: int) -> range:
@@ -74,7 +85,7 @@ class History(NamedTuple):
             alterations = (*alterations, (self.length, digest))
         floor = max(self.floor, length - RING_SLACK)
         log = self.tokens.plus(tokens, row, count)
-        return History(length, floor, log, self.snapshots, alterations)
+        return History(length, floor, log, self.snapshots, alterations, self.images, self.backlog)
 
     def with_snapshot(self, position: int, snapshot: mx.array) -> History:
         kept = {at: held for at, held in self.snapshots.items() if _worth_keeping(at, position)}
@@ -86,7 +97,9 @@ class History(NamedTuple):
             snapshots = {at: held for at, held in snapshots.items() if at <= length}
         alterations = (first, *(change for change in changes if change[0] < length))
         tokens = self.tokens.minus(self.length - length)
-        return History(length, self.floor, tokens, snapshots, alterations)
+        images = tuple(image for image in self.images if image.start < length)
+        backlog = self.backlog if length >= self.floor else None
+        return History(length, self.floor, tokens, snapshots, alterations, images, backlog)
 
 
 def _worth_keeping(position: int, latest: int) -> bool:

@@ -8,9 +8,11 @@ from dataclasses import replace
 import mlx.core as mx
 
 from ..config import Rope
-from ..ops.attend import SPLIT_BELOW, Attend, Seen
+from ..ops.attend import SPLIT_BELOW, Seen
 from ..ops.index_queries import IndexQueries
-from ..ops.index_scores import KEY_BLOCK, IndexScores
+from ..ops.index_scores import IndexScores, whole_blocks
+from ..ops.pack import PackRows
+from ..ops.shortlist import Blocks, Shortlist, rows_at
 from ..ops.top_k import SEGMENT, TopK
 from ..ops.window import WindowRows
 from . import rings
@@ -64,26 +66,61 @@ class LayerCache(Entry):
             # Copied out now, or every layer's inputs would stay in memory until the chunk ends.
             rows = mx.depends(rows, kept)
         if op.closes:
-            # A new handle, so that the write cannot reach a copy of this cache. MLX still writes
-            # in place when nothing else holds the buffer.
-            buffer = self.arrays[name] = mx.array(self.arrays[name])
-            buffer[mx.arange(rows.shape[0])[:, None], step.groups(op.ratio)] = rows
+            self._write(step, name, rows)
 
-    def select(self, step: Step, rope: Rope, q: mx.array, weights: mx.array, k: int) -> mx.array:
-        """`[batch, tokens, k]`: the compressed rows whose keys score best; -1 for none."""
+    def pool(self, step: Step, values: mx.array, gates: mx.array) -> mx.array:
+        """V4.1: `[batch, groups, width]`, the means of the groups that this chunk completes."""
+        op, ring = self.layout.compressors["rows"], self.arrays["open_rows"]
+        op = replace(op, closes=step.extents[op.ratio].closing > 0)
+        pooled, self.arrays["open_rows"] = step.backend.run(
+            op, values, gates, step.groups(op.ratio), ring, step.cursor
+        )
+        return pooled
+
+    def append(self, step: Step, rope: Rope, name: str, x: mx.array, norm: mx.array) -> None:
+        """V4.1: append to the buffer `name` one row for each of those groups."""
+        op = PackRows(self.layout.buffers[name], self.layout.eps)
+        turns = step.group_turns(rope, self.layout.ratio)
+        self._write(step, name, step.backend.run(op, x, norm, turns))
+
+    def select(
+        self,
+        step: Step,
+        rope: Rope,
+        q: mx.array,
+        weights: mx.array,
+        k: int,
+        shortlist: Shortlist | None = None,
+        within: Blocks | None = None,
+    ) -> tuple[mx.array, Blocks | None]:
+        """`[batch, tokens, k]`: the compressed rows whose keys score best; -1 for none.
+
+        V4.1 also asks for a `shortlist` of the best blocks, or picks only `within` one. There is
+        none while it would hold every row.
+        """
         keys, ratio, run = self.layout.keys, self.layout.ratio, step.backend.run
         assert keys is not None
         batch, tokens, heads = weights.shape
         q = run(IndexQueries(keys, heads), q, step.turns(rope))
-        count = max(-(-step.extents[ratio].visible // KEY_BLOCK), 1) * KEY_BLOCK
+        visible = within.numbers.shape[2] * within.size if within else step.extents[ratio].visible
+        if shortlist and visible <= shortlist.blocks * shortlist.size:
+            shortlist = None
+        score = IndexScores(keys, heads, ratio, within.size if within else 0)
+        count = whole_blocks(visible)
         block = max(1, _SCORES_PER_DISPATCH // (batch * count))
-        picks = []
+        picks, best = [], []
         for start in range(0, tokens, block):
             cursor = step.cursor + mx.array([start, 0]) if start else step.cursor
-            part = (q[:, start : start + block], weights[:, start : start + block])
-            scores = run(IndexScores(keys, heads, ratio), *part, self.arrays["keys"], cursor, count)
-            picks.append(run(TopK(k, rounds=count > SEGMENT), scores))
-        return mx.concatenate(picks, axis=1)
+            at = slice(start, start + block)
+            only = [within.numbers[:, at]] if within else []
+            scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count, *only)
+            places = run(TopK(k, rounds=count > SEGMENT), scores)
+            picks.append(rows_at(only[0], within.size, places) if within else places)
+            if shortlist:
+                merits = shortlist.merits(scores, cursor, ratio)
+                best.append(run(TopK(shortlist.blocks, merits.shape[2] > SEGMENT), merits))
+        blocks = Blocks(mx.concatenate(best, axis=1), shortlist.size) if shortlist else None
+        return mx.concatenate(picks, axis=1), blocks
 
     def attend(
         self,
@@ -97,19 +134,25 @@ class LayerCache(Entry):
         """Attention over the window and the compressed rows: those picked, or else all."""
         layout, seen = self.layout, window
         if layout.ratio:
-            extent = step.extents[layout.ratio].visible
-            seen = Seen(window.ring, window.fresh, self.arrays["rows"], extent, picks)
+            source, extent = step.shared.source or self, step.extents[layout.ratio].visible
+            seen = Seen(window.ring, window.fresh, source.arrays["rows"], extent, picks)
         (batch, tokens, _), heads = q.shape, sinks.size
         picked = 0 if picks is None else picks.shape[-1]
-        split = batch * tokens < SPLIT_BELOW
-        op = Attend(layout.rows, heads, layout.window, layout.ratio, picked, layout.eps, split)
+        op = layout.attention(heads, picked, split=batch * tokens < SPLIT_BELOW)
+        op = replace(op, ringless=True) if step.ringless else op
         return step.backend.run(op, q, step.turns(rope), sinks, seen, step.cursor)
+
+    def _write(self, step: Step, name: str, rows: mx.array) -> None:
+        # A new handle, so that the write cannot reach a copy of this cache. MLX still writes in
+        # place when nothing else holds the buffer.
+        buffer = self.arrays[name] = mx.array(self.arrays[name])
+        buffer[mx.arange(rows.shape[0])[:, None], step.groups(self.layout.ratio)] = rows
 
     def _mark(
         self, step: Step, name: str, ring: mx.array, fresh: Callable[[slice, slice], mx.array]
     ) -> list[mx.array]:
         """Keep what the ring `name` held at each mark. `fresh` slices the chunk's entries."""
-        count = self.layout.rings[name].needed(0)
+        count = self.layout.in_snapshot(name)
         if not count:
             return []
         for mark in step.marks:

@@ -16,15 +16,19 @@ from .step import Mark
 
 
 def nbytes(layouts: Sequence[Layout]) -> int:
-    return sum(ring.needed(0) * ring.nbytes for each in layouts for ring in each.rings.values())
+    return sum(
+        each.in_snapshot(name) * ring.nbytes
+        for each in layouts
+        for name, ring in each.rings.items()
+    )
 
 
 def take(cache: Sequence[LayerCache], mark: Mark) -> mx.array:
     """The snapshot at `mark`, from the entries that a chunk has just passed through."""
     parts = []
     for entry in cache:
-        for name, ring in entry.layout.rings.items():
-            if count := ring.needed(0):
+        for name in entry.layout.rings:
+            if count := entry.layout.in_snapshot(name):
                 part = entry.marked.get((mark, name))
                 if part is None:
                     held = entry.arrays[name][mark.row : mark.row + 1]
@@ -33,17 +37,16 @@ def take(cache: Sequence[LayerCache], mark: Mark) -> mx.array:
     return mx.concatenate([mx.zeros(0, mx.uint8), *parts])
 
 
-def restore(cache: Sequence[LayerCache]) -> None:
-    """Take one sequence back to its latest snapshot, or to its start."""
-    (history,) = cache[0].histories
-    position, start = history.start_for(history.length), 0
+def restore(cache: Sequence[LayerCache], position: int) -> None:
+    """Take one sequence back to a snapshot, or to its start, to read the same tokens again."""
+    (history,), start = cache[0].histories, 0
     for entry in cache:
         entry.offsets = [position]
         for name, ring in entry.layout.rings.items():
-            count = ring.needed(0) if position else 0
+            count = entry.layout.in_snapshot(name) if position else 0
             part = mx.zeros((1, 0, *ring.shape), ring.dtype)
             if count:
                 held = history.snapshots[position][start : (start := start + count * ring.nbytes)]
                 part = held.view(ring.dtype).reshape(1, count, *ring.shape)
             entry.arrays[name] = rings.paste(part, [position], ring.slots)
-    cache[0].histories = (history.cut_to(position)._replace(floor=position),)
+    cache[0].histories = (history.cut_to(position)._replace(floor=position, images=history.images),)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
 
 from ..backend import Backend
-from ..config import RATIOS, ROPE_DIMS, Rope
+from ..config import ALL_RATIOS, ROPE_DIMS, Rope
 from ..ops.cursor import make_cursor, positions
 from ..ops.rope import turns_at
+from ..ops.shortlist import Blocks
+
+if TYPE_CHECKING:
+    from .layer import LayerCache
 
 
 class Extent(NamedTuple):
@@ -33,15 +37,30 @@ class Mark(NamedTuple):
 
 
 @dataclass
+class Shared:
+    """In V4.1, the latest of what layers make for those above them."""
+
+    source: LayerCache | None = None
+    """Holds the compressed rows and their keys."""
+    picks: mx.array | None = None
+    blocks: Blocks | None = None
+
+
+@dataclass
 class Step:
     backend: Backend
     tokens: mx.array
     """`[batch, tokens]`."""
     cursor: mx.array
     extents: Mapping[int, Extent]
-    _shared: dict[object, mx.array] = field(default_factory=dict)
+    _tables: dict[object, mx.array] = field(default_factory=dict)
     marks: Sequence[Mark] = ()
     """Those that the rings will have forgotten by the end of the chunk."""
+    inputs: Mapping[str, mx.array] = field(default_factory=dict)
+    """What `Model.inputs` gave."""
+    shared: Shared = field(default_factory=Shared)
+    ringless: bool = False
+    """Whether the windows hold nothing of use, so that attention stops at the chunk's start."""
 
     @classmethod
     def at(
@@ -52,25 +71,25 @@ class Step:
 
     def turns(self, rope: Rope) -> mx.array:
         """The rotary table at each token."""
-        if rope not in self._shared:
+        if rope not in self._tables:
             batch, tokens = self.tokens.shape
-            self._shared[rope] = turns_at(rope, positions(self.cursor, batch, 0, tokens))
-        return self._shared[rope]
+            self._tables[rope] = turns_at(rope, positions(self.cursor, batch, 0, tokens))
+        return self._tables[rope]
 
     def groups(self, ratio: int) -> mx.array:
         """`[batch, closing]`: the numbers of the groups that this chunk may complete."""
-        if ratio not in self._shared:
+        if ratio not in self._tables:
             first = self.cursor[: self.tokens.shape[0], :1] // ratio
-            self._shared[ratio] = first + mx.arange(self.extents[ratio].closing, dtype=mx.int32)
-        return self._shared[ratio]
+            self._tables[ratio] = first + mx.arange(self.extents[ratio].closing, dtype=mx.int32)
+        return self._tables[ratio]
 
     def group_turns(self, rope: Rope, ratio: int) -> mx.array:
         """The rotary table at the first position of each of those groups."""
         if not self.extents[ratio].closing:
             return mx.zeros((self.tokens.shape[0], 0, ROPE_DIMS))
-        if (rope, ratio) not in self._shared:
-            self._shared[rope, ratio] = turns_at(rope, self.groups(ratio) * ratio)
-        return self._shared[rope, ratio]
+        if (rope, ratio) not in self._tables:
+            self._tables[rope, ratio] = turns_at(rope, self.groups(ratio) * ratio)
+        return self._tables[rope, ratio]
 
 
 def extents_of(offsets: Sequence[int], lengths: Sequence[int]) -> dict[int, Extent]:
@@ -80,6 +99,6 @@ def extents_of(offsets: Sequence[int], lengths: Sequence[int]) -> dict[int, Exte
             closing=max(stop // ratio - start // ratio for start, stop in spans),
             visible=max(stop // ratio for _, stop in spans),
         )
-        for ratio in RATIOS
+        for ratio in ALL_RATIOS
         if ratio
     }

@@ -12,18 +12,26 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..config import RATIOS
+from ..config import ALL_RATIOS
 from ..errors import Error
 from ..ops.cursor import RING_SLACK
-from ..ops.rows import Fp4Keys, Fp8Rows, PlainRows, RowFormat
+from ..ops.rows import BareFp4Keys, Fp4Keys, Fp4Rows, Fp8Rows, PlainRows, RowFormat, WholeFp8Rows
 from . import rings
 from .history import History
-from .layout import Layout, Ring
+from .images import Image
+from .layout import Layout, Ring, SharedLayout
 from .tokens import Tokens
 
 VERSION = 1
 
-_FORMATS: dict[str, Any] = {"plain": PlainRows, "fp8": Fp8Rows, "fp4": Fp4Keys}
+_FORMATS: dict[str, Any] = {
+    "plain": PlainRows,
+    "fp8": Fp8Rows,
+    "fp4": Fp4Keys,
+    "whole_fp8": WholeFp8Rows,
+    "fp4_rows": Fp4Rows,
+    "bare_fp4": BareFp4Keys,
+}
 _DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16}
 _MAX_SIDE = 1 << 14
 """Bounds a window and a row's width, so that a damaged header cannot ask for all of memory."""
@@ -59,11 +67,10 @@ def write(contents: Contents) -> dict[str, mx.array]:
         "keys": layout.keys and _describe(layout.keys),
         "eps": layout.eps,
         "offsets": offsets,
-        "histories": [
-            {"floor": h.floor, "snapshots": list(h.snapshots), "alterations": h.alterations}
-            for h in histories
-        ],
+        "histories": [_outline(history) for history in histories],
     }
+    if isinstance(layout, SharedLayout):
+        header["shared"] = {"pooled": _describe(layout.pooled), "decoder": layout.decoder}
     state = {"header": mx.array(np.frombuffer(json.dumps(header).encode(), np.uint8))}
     for name, array in arrays.items():
         if ring := layout.rings.get(name):
@@ -73,7 +80,20 @@ def write(contents: Contents) -> dict[str, mx.array]:
     for row, history in enumerate(histories):
         state[f"tokens_{row}"] = mx.array(history.tokens.read())
         state |= {f"snapshot_{row}_{at}": held for at, held in history.snapshots.items()}
+        state |= {f"image_{row}_{i.start}": mx.array(i.pixels.ravel()) for i in history.images}
     return state
+
+
+def _outline(history: History) -> dict[str, Any]:
+    # Without its backlog the decoder's windows are of no use, as after a long trim.
+    floor = history.length + 1 if history.backlog else history.floor
+    outline = {
+        "floor": floor,
+        "snapshots": list(history.snapshots),
+        "alterations": history.alterations,
+    }
+    images = [[image.start, image.span, *image.pixels.shape[:2]] for image in history.images]
+    return outline | {"images": images} if images else outline
 
 
 def read(state: Mapping[str, mx.array]) -> Contents:
@@ -91,21 +111,24 @@ def read(state: Mapping[str, mx.array]) -> Contents:
 def _read(state: dict[str, mx.array]) -> Contents:
     header = json.loads(np.array(_pop(state, "header", None, mx.uint8)).tobytes())
     check_version(header["version"])
-    if header["ratio"] not in RATIOS or (header["keys"] and not header["ratio"]):
+    if header["ratio"] not in ALL_RATIOS or (header["keys"] and not header["ratio"]):
         raise ValueError("its ratio is not one that a model has")
-    layout = Layout(
+    sizes = (
         _number(header["window"], 1, _MAX_SIDE),
-        _number(header["ratio"], 0, max(RATIOS)),
+        _number(header["ratio"], 0, max(ALL_RATIOS)),
         _format(*header["rows"]),
         _format(*header["keys"]) if header["keys"] else None,
         float(header["eps"]),
     )
+    layout = Layout(*sizes)
+    if shared := header.get("shared"):
+        layout = SharedLayout(*sizes, _format(*shared["pooled"]), bool(shared["decoder"]))
     offsets = [_number(at, 0, _MAX_POSITION) for at in header["offsets"]]
     arrays, batch = {}, len(offsets)
     if offsets:
-        for name, op in layout.compressors.items():
-            length, dtype = op.rows.stored
-            arrays[name] = _pop(state, name, (batch, max(offsets) // op.ratio, length), dtype)
+        for name, rows in layout.buffers.items():
+            length, dtype = rows.stored
+            arrays[name] = _pop(state, name, (batch, max(offsets) // layout.ratio, length), dtype)
         for name, ring in layout.rings.items():
             live = _pop(state, name, (batch, _live(ring, offsets), *ring.shape), ring.dtype)
             arrays[name] = rings.paste(live, offsets, ring.slots)
@@ -129,12 +152,19 @@ def _history(state: dict[str, mx.array], row: int, length: int, described: Any) 
         _number(at, 1, length): _pop(state, f"snapshot_{row}_{at}", None, mx.uint8)
         for at in described["snapshots"]
     }
-    if any(at % max(RATIOS) for at in snapshots):
+    if any(at % max(ALL_RATIOS) for at in snapshots):
         raise ValueError("a snapshot lies inside a group")
     changes = tuple((_number(at, 0, length), str(text)) for at, text in described["alterations"])
     if changes[:1] != History().alterations:
         raise ValueError("its record of steering has no start")
-    return History(length, floor, Tokens(tokens), snapshots, changes)
+    images = tuple(_image(state, row, *sizes) for sizes in described.get("images", ()))
+    return History(length, floor, Tokens(tokens), snapshots, changes, images)
+
+
+def _image(state: dict[str, mx.array], row: int, start: int, span: int, *sides: int) -> Image:
+    height, width = (_number(side, 1, _MAX_SIDE * 4) for side in sides)
+    pixels = _pop(state, f"image_{row}_{_number(start, 0, _MAX_POSITION)}", None, mx.uint8)
+    return Image(start, _number(span, 1, _MAX_SIDE), np.array(pixels).reshape(height, width, 3))
 
 
 def _live(ring: Ring, offsets: list[int]) -> int:

@@ -35,6 +35,18 @@ class Tokens(NamedTuple):
             recent, count = recent[:-1], count - held
         return Tokens(host[: len(host) - count], recent)
 
+    def last(self, count: int) -> np.ndarray:
+        """The latest `count` ids, with -1 for those before the start."""
+        parts: list[np.ndarray] = []
+        for tokens, row, held in reversed(self.recent):
+            if sum(map(len, parts)) >= count:
+                break
+            parts.insert(0, np.asarray(tokens)[row, :held])
+        ids = np.concatenate(
+            [np.full(count, -1, np.int32), self.host[-count or len(self.host) :], *parts]
+        )
+        return ids[len(ids) - count :]
+
     def read(self) -> np.ndarray:
         parts = [np.asarray(tokens)[row, :count] for tokens, row, count in self.recent]
         return np.concatenate([self.host, *parts])

@@ -9,8 +9,10 @@ from numbers import Integral
 import mlx.core as mx
 
 from ..errors import Error
+from ..ops.cursor import RING_SLACK
 from . import snapshots, stored
 from .history import History
+from .images import Image
 from .layer import LayerCache
 from .listing import Cache
 
@@ -32,13 +34,16 @@ def trim(cache: Sequence[LayerCache], n: int) -> int:
 def recomputed_by_trim(cache: Sequence[LayerCache], n: int) -> int:
     """How many tokens the model's next call would read again after `trim(cache, n)`."""
     targets = [(h, max(h.length - _count(n), 0)) for h in histories_of(cache)]
-    return sum(length - history.start_for(length) for history, length in targets)
+    lag = sum(entry.layout.lag for entry in cache)
+    reach = lag and lag + 1 + RING_SLACK
+    return sum(at - h.last_snapshot(at - reach) for h, at in targets if at < h.floor)
 
 
 def rewind(cache: Sequence[LayerCache], keep: int) -> int:
     """Trim to the last position, at or before `keep`, that needs no recomputing, and return it.
 
-    The caller then feeds the tokens from there on, in whatever chunks suit it.
+    The caller then feeds the tokens from there on, in whatever chunks suit it. V4.1's snapshots do
+    not hold its decoder's windows, so the next call still reads that decoder's tail again.
     """
     history = _only(cache)
     position = history.start_for(min(_count(keep), history.length))
@@ -54,6 +59,27 @@ def fork(cache: Sequence[LayerCache]) -> list[LayerCache]:
 def tokens_of(cache: Sequence[LayerCache]) -> list[int]:
     """The token ids that the cache stands for."""
     return _only(cache).tokens.read().tolist()
+
+
+def attach_image(cache: Sequence[LayerCache], image: Image) -> None:
+    """Say which image a span of tokens stands for, before the model reads them."""
+    history = _only(cache)
+    if image.start < history.length:
+        raise Error(
+            f"The cache has read {history.length} tokens, so an image cannot start at "
+            f"{image.start}. Attach it before its tokens are read, or trim the cache first."
+        )
+    if not cache[0].offsets:
+        for entry in cache:
+            entry.reserve(1, 0)
+    others = [other for other in history.images if other.start != image.start]
+    images = tuple(sorted([*others, image], key=lambda each: each.start))
+    cache[0].histories = (history._replace(images=images),)
+
+
+def images_of(cache: Sequence[LayerCache]) -> tuple[Image, ...]:
+    """The images that were attached, in order of position. A trim drops those that it passes."""
+    return _only(cache).images
 
 
 def to_arrays(cache: Sequence[LayerCache]) -> tuple[dict[str, mx.array], dict[str, str]]:

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         model = dsv4_mlx.load_model(args.model, **load_options(args))
     weights = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
     shared = ", shared experts" if args.share_experts else ""
-    report = {
+    report: dict[str, Any] = {
         "device": mx.device_info().get("device_name"),
         "commit": _commit(),
         "model": f"random {args.random}, {args.layout}{shared}" if args.random else args.model,

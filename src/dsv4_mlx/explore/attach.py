@@ -53,6 +53,10 @@ class Hooked(Backend):
         return self._digest
 
     @property
+    def watched(self) -> bool:
+        return bool(self._watchers)
+
+    @property
     def _watching(self) -> list[Hook]:
         return [] if self._replaying else self._watchers
 

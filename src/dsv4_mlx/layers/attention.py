@@ -40,10 +40,12 @@ class Indexer(nn.Module):
         self.rope, self.topk = plan.rope, config.index_topk
 
     def __call__(self, q: mx.array, weights: mx.array, step: Step, cache: LayerCache) -> mx.array:
-        return cache.select(step, self.rope, q, weights, self.topk)
+        return cache.select(step, self.rope, q, weights, self.topk)[0]
 
 
-class Attention(nn.Module):
+class AttentionCore(nn.Module):
+    """The weights that every layer's attention has, in V4 and in V4.1."""
+
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__()
         hidden, heads, width = config.hidden_size, config.num_attention_heads, config.head_dim
@@ -56,9 +58,18 @@ class Attention(nn.Module):
         self.attn_sink = mx.zeros((heads,))
         self.wo_a = SwitchLinear(heads * width // groups, config.o_lora_rank, groups, bias=False)
         self.wo_b = nn.Linear(groups * config.o_lora_rank, hidden, bias=False)
-        self.compressor = Compressor(config, plan, width, into="rows") if plan.ratio else None
-        self.indexer = Indexer(config, plan) if plan.indexed else None
         self.rope, self.groups = plan.rope, groups
+
+    def output(self, heads: mx.array, step: Step) -> mx.array:
+        low = project_groups(step.backend, heads, self.wo_a, self.groups)
+        return project(step.backend, low, [self.wo_b])[0]
+
+
+class Attention(AttentionCore):
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__(config, plan)
+        self.compressor = Compressor(config, plan, config.head_dim, "rows") if plan.ratio else None
+        self.indexer = Indexer(config, plan) if plan.indexed else None
 
     def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
@@ -77,6 +88,4 @@ class Attention(nn.Module):
             compressor(pooled[2 * n], pooled[2 * n + 1], step, cache)
         picks = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
 
-        out = cache.attend(step, self.rope, q, self.attn_sink, window, picks)
-        out = project_groups(backend, out, self.wo_a, self.groups)
-        return project(backend, out, [self.wo_b])[0]
+        return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, picks), step)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from ..cache import LayerCache, Step
@@ -16,12 +17,15 @@ from .linear import Norm
 
 
 class Block(nn.Module):
+    attention: ClassVar[Any] = Attention
+    lagged: ClassVar[bool] = False
+
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__()
-        self.hc_attn = HyperConnection(config)
+        self.hc_attn = HyperConnection(config, lagged=self.lagged)
         self.attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.attn = Attention(config, plan)
-        self.hc_ffn = HyperConnection(config)
+        self.attn = self.attention(config, plan)
+        self.hc_ffn = HyperConnection(config, lagged=self.lagged)
         self.ffn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.ffn = MoE(config, plan)
         self.plan = plan
@@ -29,13 +33,19 @@ class Block(nn.Module):
     def unfreeze(self, **options: Any) -> Block:
         """What only chooses experts stays frozen: an optimiser would turn their ids into floats."""
         super().unfreeze(**options)
-        self.ffn.gate.freeze(keys=["tid2eid", "bias"])
+        self.ffn.gate.freeze(keys=["tid2eid", "bias", "bias_vl"])
         return self
 
     def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
+        step.backend.enter(self, step, cache)
+        values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
+        return self.finish(values, x, mix, step, cache)
+
+    def finish(
+        self, values: mx.array, x: mx.array, mix: mx.array, step: Step, cache: LayerCache
+    ) -> Streams:
+        """Go on from what `hc_attn` gave."""
         backend = step.backend
-        backend.enter(self, step, cache)
-        values, x, mix = self.hc_attn(streams, self.attn_norm, backend)
         streams = backend.tap(self, "attn", Streams(values, self.attn(x, step, cache), mix))
         values, x, mix = self.hc_ffn(streams, self.ffn_norm, backend)
         return backend.tap(self, "ffn", Streams(values, self.ffn(x, step), mix))

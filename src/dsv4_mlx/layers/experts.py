@@ -39,12 +39,20 @@ class Router(nn.Module):
         self.freeze(keys=["tid2eid", "bias"])
         self.settings = partial(Route, experts, used, plan.hashed, config.routed_scaling_factor)
 
-    def __call__(self, x: mx.array, ids: mx.array, backend: Backend) -> tuple[mx.array, mx.array]:
-        """`[batch, tokens, hidden]` and token ids -> the chosen experts and their weights."""
+    def __call__(
+        self, x: mx.array, ids: mx.array, backend: Backend, visual: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
+        """`[batch, tokens, hidden]` and token ids -> the chosen experts and their weights.
+
+        Tokens that are `visual`, which only V4.1 has, choose with a bias of their own.
+        """
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
         (logits,) = ops.project(backend, x, [matrix], [mx.float32])
-        op = self.settings(few=ids.size < 8)
-        return backend.run(op, logits, self.tid2eid if op.hashed else self.bias, ids)
+        op = self.settings(few=ids.size < 8, varied=visual is not None)
+        guide = self.tid2eid if op.hashed else self.bias
+        if visual is not None:
+            guide = mx.where(visual[..., None], self.bias_vl, guide)
+        return backend.run(op, logits, guide, ids)
 
 
 class Expert(nn.Module):
@@ -77,7 +85,7 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
-        chosen, weights = self.gate(x, step.tokens, step.backend)
+        chosen, weights = self.gate(x, step.tokens, step.backend, step.inputs.get("visual"))
         return self._mix(x, chosen, weights, step.backend)
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:

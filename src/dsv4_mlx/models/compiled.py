@@ -57,20 +57,22 @@ class CompiledSteps:
         offsets: Sequence[int],
         lengths: Sequence[int],
         cache: list[LayerCache],
+        inputs: dict[str, mx.array],
     ) -> tuple[mx.array, mx.array]:
         """What `model.forward` gives."""
         self._follow(model)
-        capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.ratio}
+        capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.buffers}
         extents = extents_of(offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
-        arguments = (tokens, cursor_rows(offsets, lengths), [entry.arrays for entry in cache])
+        held = [entry.arrays for entry in cache]
+        arguments = (tokens, cursor_rows(offsets, lengths), held, inputs)
         key = (tokens.shape, *capacity.values(), model.backend, model.dtype, model.round_trips)
         graph = self._graphs.pop(key, None)
         if graph is None:
             graph = _compile(model, capacity)
             if tokens.shape[1] == 1:
                 # Trace what later steps will need now, so that none of them stalls.
-                for small in range(len(capacity) + 1):
+                for small in range(1 in capacity, len(capacity) + 1):
                     graph(*arguments, tuple(int(r in sorted(capacity)[:small]) for r in capacity))
         self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: graph}
         logits, features, arrays = graph(*arguments, closing)
@@ -81,13 +83,17 @@ class CompiledSteps:
 
 def _compile(model: Model, capacity: dict[int, int]) -> Graph:
     def step(
-        tokens: mx.array, cursor: list[mx.array], arrays: Arrays, closing: tuple[int, ...]
+        tokens: mx.array,
+        cursor: list[mx.array],
+        arrays: Arrays,
+        inputs: dict[str, mx.array],
+        closing: tuple[int, ...],
     ) -> tuple[mx.array, mx.array, Arrays]:
         extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
         cache = model.make_cache()
         for entry, held in zip(cache, arrays, strict=True):
             entry.arrays = dict(held)
-        at = Step(model.backend, tokens, join_cursor(cursor), extents)
+        at = Step(model.backend, tokens, join_cursor(cursor), extents, inputs=inputs)
         logits, features = model.forward(at, cache)
         return logits, features, [entry.arrays for entry in cache]
 

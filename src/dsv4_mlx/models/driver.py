@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 import numpy as np
 
-from ..cache import LayerCache, Layout, Step, snapshots
+from ..cache import LayerCache, Layout, Step, fork, snapshots
 from ..cache.history import History
 from ..cache.step import Mark
 from ..cache.whole import check_snapshots, commit, histories_of
@@ -25,6 +25,9 @@ CHUNK = 4096
 _CATCH_UP = 2048
 """Tokens in one pass when a trimmed cache reads them again."""
 
+Outputs = tuple[mx.array, mx.array]
+"""Logits, and what a drafter goes on from."""
+
 
 class Driver:
     def __init__(self) -> None:
@@ -32,30 +35,34 @@ class Driver:
         self._layouts: tuple[Any, list[Layout]] = None, []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Driver:
-        return Driver()
+        return type(self)()
 
-    def feed(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache] | None
-    ) -> tuple[mx.array, mx.array]:
+    def feed(self, model: Model, tokens: mx.array, cache: list[LayerCache] | None) -> Outputs:
         """What `model.forward` gives, for any number of tokens."""
-        tokens = _checked(tokens)
-        if cache is None and (model.training or model.backend.target is None):
+        tokens, kept = _checked(tokens), cache is not None
+        if not kept and (model.training or model.backend.target is None):
             return model.forward(*differentiable_pass(model, tokens))
         cache = model.make_cache() if cache is None else cache
-        if any(history.stale for history in self._check(model, cache, tokens.shape[0])):
-            with model.backend.replaying():
-                self._catch_up(model, cache)
-        size = max(1, CHUNK // tokens.shape[0])
-        if tokens.shape[1] <= size:
-            return self._chunk(model, tokens, cache)
-        starts = range(0, tokens.shape[1], size)
-        chunks = [self._chunk(model, tokens[:, s : s + size], cache) for s in starts]
+        self._check(model, cache, tokens.shape[0])
+        size, chunks = max(1, CHUNK // tokens.shape[0]), []
+        for start in range(0, tokens.shape[1], size):
+            part = tokens if tokens.shape[1] <= size else tokens[:, start : start + size]
+            early = kept and self._may_stop_early(model, part, cache)
+            self._catch_up(model, cache, early)
+            chunks.append(self._chunk(model, part, cache, early))
+        if len(chunks) == 1:
+            return chunks[0]
         logits, features = (mx.concatenate(list(part), 1) for part in zip(*chunks, strict=True))
         return logits, features
 
+    def catch_up(self, model: Model, cache: list[LayerCache]) -> mx.array | None:
+        """As `Model.catch_up`."""
+        self._check(model, cache, None)
+        return self._catch_up(model, cache, early=False)
+
     def _chunk(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache]
-    ) -> tuple[mx.array, mx.array]:
+        self, model: Model, tokens: mx.array, cache: list[LayerCache], early: bool
+    ) -> Outputs:
         batch, count = tokens.shape
         # The pass works on copies, so that an error or Ctrl-C leaves the cache as it was.
         work = [entry.__copy__() for entry in cache]
@@ -72,15 +79,19 @@ class Driver:
         decoding = tokens.size <= MAX_TOKENS and count <= RING_SLACK
         if count > MAX_TOKENS or not any(offsets):
             self._compiled.forget()
-        if model.backend.compiles and decoding:
-            logits, features = self._compiled.run(model, tokens, offsets, lengths, work)
+        digest, inputs = model.backend.alterations, model.inputs(tokens, before)
+        after = [h.fed(tokens, row, lengths[row], digest) for row, h in enumerate(before)]
+        if model.backend.compiles and decoding and not early:
+            logits, features = self._compiled.run(model, tokens, offsets, lengths, work, inputs)
         else:
             step = Step.at(model.backend, tokens, offsets, lengths)
             step.marks = [mark for mark in marks if lengths[mark.row] - mark.tokens > RING_SLACK]
-            logits, features = model.forward(step, work)
+            step.inputs = inputs
+            if early:
+                (logits, features), after[0] = self._stop_early(model, step, work, after[0])
+            else:
+                logits, features = model.forward(step, work)
 
-        digest = model.backend.alterations
-        after = [h.fed(tokens, row, lengths[row], digest) for row, h in enumerate(before)]
         made = [snapshots.take(work, mark) for mark in marks]
         for mark, snapshot in zip(marks, made, strict=True):
             after[mark.row] = after[mark.row].with_snapshot(mark.position, snapshot)
@@ -96,23 +107,52 @@ class Driver:
         commit(cache, work)
         return logits, features
 
-    def _catch_up(self, model: Model, cache: list[LayerCache]) -> None:
-        """Finish long trims. Each sequence goes alone, so that the others cost nothing."""
+    def _catch_up(self, model: Model, cache: list[LayerCache], early: bool) -> mx.array | None:
+        """Mend the sequences that are behind, each alone, so that the others cost nothing."""
+        behind = [self._is_behind(model, history, early) for history in cache[0].histories]
+        if not any(behind):
+            return None
         check_snapshots(cache)
-        rows = [[entry.extract(row) for entry in cache] for row in range(len(cache[0].offsets))]
-        for row in rows:
-            if row[0].histories[0].stale:
-                tokens = _to_read_again(model, row[0].histories[0])
-                snapshots.restore(row)
-                for start in range(0, len(tokens), _CATCH_UP):
-                    self._chunk(model, mx.array(tokens[None, start : start + _CATCH_UP]), row)
-                    mx.eval([entry.state for entry in row])
-        merged = [LayerCache.merge(entries) for entries in zip(*rows, strict=True)]
+        alone = len(behind) == 1
+        rows = [fork(cache) if alone else [e.extract(n) for e in cache] for n in range(len(behind))]
+        rows[0][0].unpadded = None
+        with model.backend.replaying():
+            found = [self._mend(model, row) for row, due in zip(rows, behind, strict=True) if due]
+        merged = rows[0] if alone else [LayerCache.merge(each) for each in zip(*rows, strict=True)]
         merged[0].unpadded = cache[0].unpadded
         commit(cache, merged)
+        return found[0] if alone else None
 
-    def _check(self, model: Model, cache: Any, batch: int) -> tuple[History, ...]:
-        """The histories of `cache`, if it suits the model and the call."""
+    def _read_again(
+        self, model: Model, row: list[LayerCache], history: History, start: int, early: bool
+    ) -> None:
+        tokens = _to_read_again(model, history, start)
+        for at in range(0, len(tokens), _CATCH_UP):
+            self._chunk(model, mx.array(tokens[None, at : at + _CATCH_UP]), row, early)
+            mx.eval([entry.state for entry in row])
+
+    # V4.1's driver replaces the next four.
+
+    def _is_behind(self, model: Model, history: History, early: bool) -> bool:
+        return history.stale
+
+    def _mend(self, model: Model, row: list[LayerCache]) -> mx.array | None:
+        (history,) = row[0].histories
+        start = history.last_snapshot(history.length)
+        snapshots.restore(row, start)
+        self._read_again(model, row, history, start, early=False)
+        return None
+
+    def _may_stop_early(self, model: Model, tokens: mx.array, cache: list[LayerCache]) -> bool:
+        return False
+
+    def _stop_early(
+        self, model: Model, step: Step, work: list[LayerCache], after: History
+    ) -> tuple[Outputs, History]:
+        return model.forward(step, work), after
+
+    def _check(self, model: Model, cache: Any, batch: int | None) -> None:
+        """Refuse a cache that does not suit the model or the call."""
         key = ([layer.plan for layer in model.layers], model.dtype, model.round_trips)
         if key != self._layouts[0]:
             self._layouts = key, [model.layout(layer) for layer in model.layers]
@@ -128,12 +168,13 @@ class Driver:
                 entry.layout = layout
         histories = histories_of(cache)
         for held in (histories, cache[0].unpadded):
-            if held and len(held) != batch:
+            if held and batch and len(held) != batch:
                 raise Error(
                     f"The cache holds {len(held)} sequences, but the call has {batch}. "
                     "Keep the batch size, or start from model.make_cache()."
                 )
-        return histories
+        if any(history.images for history in histories) and "vision" not in model:
+            raise Error("This model has no vision tower, so it cannot read images. V4.1 has one.")
 
 
 def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[LayerCache]]:
@@ -145,7 +186,9 @@ def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[Laye
     cache = [LayerCache(model.layout(layer).differentiable()) for layer in model.layers]
     for entry in cache:
         entry.reserve(batch, count, growth=4 * KEY_BLOCK)
-    return Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch), cache
+    step = Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch)
+    step.inputs = model.inputs(tokens, (History(),) * batch)
+    return step, cache
 
 
 def _checked(tokens: Any) -> mx.array:
@@ -158,8 +201,7 @@ def _checked(tokens: Any) -> mx.array:
     return tokens.astype(mx.int32)
 
 
-def _to_read_again(model: Model, history: History) -> np.ndarray:
-    start = history.start_for(history.length)
+def _to_read_again(model: Model, history: History, start: int) -> np.ndarray:
     if history.read_under(start) - {model.backend.alterations}:
         raise Error(
             f"This cache was trimmed, so tokens {start} to {history.length} must be read again, "

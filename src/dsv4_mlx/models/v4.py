@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..backend import Backend
 from ..cache import Cache, LayerCache, Layout, Step
+from ..cache.history import History
 from ..config import Config
 from ..layers.block import Block
 from ..layers.hyper import HyperConnection
@@ -35,16 +37,19 @@ class Model(nn.Module):
         mtp: bool = False,
     ) -> None:
         super().__init__()
+        self.config, self.dtype, self.round_trips = config, dtype, round_trips
         self.embed = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [Block(config, plan) for plan in config.plans]
+        self.layers = [self.make_layer(number) for number in range(config.num_hidden_layers)]
         self.hc_head = HyperConnection(config, head=True)
         self.norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.mtp = [MTP(config, config.plan(config.num_hidden_layers))] if mtp else []
-        self.config, self.dtype, self.round_trips = config, dtype, round_trips
         self.taps: tuple[int, ...] = ()
         self.backend = backend or Backend()
         self._driver = Driver()
+
+    def make_layer(self, number: int) -> Block:
+        return Block(self.config, self.config.plan(number))
 
     def make_cache(self) -> list[LayerCache]:
         """An empty cache, one entry per layer."""
@@ -71,6 +76,21 @@ class Model(nn.Module):
         """As a call, but also gives what a drafter goes on from, `[batch, tokens, ...]`."""
         return self._driver.feed(self, tokens, cache)
 
+    def catch_up(self, cache: list[LayerCache]) -> mx.array | None:
+        """Do now what the next call would do first: finish a long trim, or V4.1's early exit.
+
+        After an early exit of one sequence it gives, for the latest tokens, what `read` gives a
+        drafter: at most a window of them and 16 more.
+        """
+        return self._driver.catch_up(self, cache)
+
+    def expect(self, tokens: Sequence[int] | np.ndarray) -> None:
+        """A hint that these tokens will be read next. V4.1 starts on their Engram rows."""
+
+    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> dict[str, mx.array]:
+        """What `forward` needs from the host beside the tokens that follow each history."""
+        return {}
+
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
         """The logits of one chunk, and what a drafter goes on from.
 
@@ -78,18 +98,17 @@ class Model(nn.Module):
         """
         x = look_up(self.embed, step.tokens, self.dtype)
         streams = Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
-        means = []
-        for number, (layer, entry) in enumerate(zip(self.layers, cache, strict=True)):
-            streams = layer(streams, step, entry)
-            if number in self.taps:
-                means.append(_mean(streams))
+        streams, means = self.run_layers(range(len(cache)), streams, step, cache)
         values, x = self.hc_head(streams, self.norm, step.backend)
         features = mx.concatenate([values, *means], axis=2) if means else values
         return project(step.backend, x, precise=[self.head])[0], features
 
-
-def _mean(streams: Streams) -> mx.array:
-    """`[batch, tokens, 1, width]`. Averaging the mix first spares writing every stream."""
-    sources = mx.concatenate([streams.update[:, :, None], streams.values], axis=2)
-    weighted = streams.mix.mean(axis=3, keepdims=True) * sources
-    return weighted.sum(axis=2, keepdims=True).astype(sources.dtype)
+    def run_layers(
+        self, numbers: range, streams: Streams, step: Step, cache: list[LayerCache]
+    ) -> tuple[Streams, list[mx.array]]:
+        means = []
+        for number in numbers:
+            streams = self.layers[number](streams, step, cache[number])
+            if number in self.taps:
+                means.append(streams.mean())
+        return streams, means

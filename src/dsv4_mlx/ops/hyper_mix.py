@@ -98,7 +98,11 @@ class HyperMix(Op):
         comb = mx.softmax(comb, axis=-1) + self.eps
         for axis in [-2] + [-1, -2] * (self.rounds - 1):
             comb = comb / (comb.sum(axis=axis, keepdims=True) + self.eps)
-        return values, x, mx.concatenate([post[:, :, None], comb, *[pre[:, :, None]] * self.lagged], 2)
+        return (
+            values,
+            x,
+            mx.concatenate([post[:, :, None], comb, *[pre[:, :, None]] * self.lagged], 2),
+        )
 
     def kernel(
         self,
@@ -128,7 +132,13 @@ class HyperMix(Op):
         outputs: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
         if self.rounds:
             outputs["blend"] = (streams.mix.shape, mx.float32)
-        inputs = {"values": values, "partials": partials, "base": base, "scale": scale, "norm": norm}
+        inputs = {
+            "values": values,
+            "partials": partials,
+            "base": base,
+            "scale": scale,
+            "norm": norm,
+        }
         read = target.launch(
             "hyper_read",
             inputs | {"earlier": streams.mix} if self.lagged else inputs,

@@ -66,7 +66,9 @@ class Route(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, tokens = Draw(), 1 if self.few else max(size.batch * size.tokens, 8)
         table = draw.choices(self.used, self.experts, 50)
-        guide = table if self.hashed else draw.normal(*[tokens] * self.varied, self.experts, std=0.2)
+        guide = (
+            table if self.hashed else draw.normal(*[tokens] * self.varied, self.experts, std=0.2)
+        )
         return draw.normal(tokens, self.experts, std=3), guide, draw.integers(0, 50, tokens)
 
     def observe(self, result: Any) -> list[mx.array]:

@@ -28,6 +28,13 @@ class Shortlist(NamedTuple):
         return mx.where((behind > 0) & (behind <= self.size), mx.inf, best)
 
 
+class Blocks(NamedTuple):
+    """A shortlist for each token of a chunk."""
+
+    numbers: mx.array
+    size: int
+
+
 def rows_at(blocks: mx.array, size: int, places: mx.array) -> mx.array:
     """The rows at `places` among those of a shortlist; -1 where there is none."""
     inside = (places >= 0) & (places < blocks.shape[-1] * size)

@@ -26,9 +26,9 @@ def filled_cache(model: Model, tokens: int, batch: int = 1) -> list[LayerCache]:
     for entry in cache:
         entry.reserve(batch, tokens)
         entry.advance([tokens] * batch)
-        for name, op in entry.layout.compressors.items():
+        for name, rows in entry.layout.buffers.items():
             count = entry.arrays[name].shape[1]
-            pool = draw.rows(op.rows, batch, min(count, _POOL))
+            pool = draw.rows(rows, batch, min(count, _POOL))
             entry.arrays[name] = pool[:, draw.integers(0, max(pool.shape[1], 1), count)]
         mx.eval(entry.arrays)
     return cache

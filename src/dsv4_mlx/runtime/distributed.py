@@ -20,7 +20,7 @@ from ..layers.attention import Attention
 from ..layers.block import Block
 from ..layers.experts import MoE
 from ..layers.linear import matrix_of, module_for
-from ..models import Model
+from ..models import Model, Model41
 from ..models.driver import Driver
 from ..ops.hyper_mix import Streams
 from ..ops.matrix import Matrix
@@ -74,6 +74,7 @@ def shard(model: Model, group: Group) -> None:
     size = group.size()
     if size == 1:
         return
+    _check_version(model)
     if model.config.o_groups % size:
         raise Error(
             f"Tensor parallelism needs the number of ranks ({size}) to divide o_groups "
@@ -90,7 +91,7 @@ def shard(model: Model, group: Group) -> None:
         for owner, name, axis in cuts:
             owner[name] = _share_of(owner[name], name, axis, group)
         attn.attn_sink = mx.contiguous(mx.split(attn.attn_sink, size)[group.rank()])
-        attn.heads, attn.groups = attn.heads // size, attn.groups // size
+        attn.groups //= size
         attn.__class__, ffn.__class__ = _ShardedAttention, _ShardedMoE
         attn.ranks = ffn.ranks = group
     _distribute(model)
@@ -147,6 +148,7 @@ class Trunk:
         model, size, count = self._model, group.size(), len(self.layers)
         if size == 1:
             return
+        _check_version(model)
         if size > count:
             raise Error(f"A pipeline of {count} layers takes at most {count} ranks, not {size}.")
         stage = size - 1 - group.rank()
@@ -202,11 +204,16 @@ class _Lockstep(Driver):
         return super().feed(model, tokens, model.make_cache() if cache is None else cache)
 
     def _chunk(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache]
+        self, model: Model, tokens: mx.array, cache: list[LayerCache], early: bool
     ) -> tuple[mx.array, mx.array]:
-        logits, features = super()._chunk(model, tokens, cache)
+        logits, features = super()._chunk(model, tokens, cache, early)
         mx.async_eval(features)
         return logits, features
+
+
+def _check_version(model: Model) -> None:
+    if isinstance(model, Model41):
+        raise Error("V4.1 cannot be split over machines. Run it on one, from a smaller checkpoint.")
 
 
 def _distribute(model: Model) -> None:

@@ -142,7 +142,10 @@ class Timeline:
         if mark and mark.floor <= position <= mark.length:
             for entry, rings in zip(cache, mark.rings, strict=True):
                 entry.arrays |= rings
-            cache[0].histories, trail = (history._replace(floor=mark.floor),), mark.trail
+            cache[0].histories, trail = (
+                (history._replace(floor=mark.floor, backlog=None),),
+                mark.trail,
+            )
         kept = mark if mark and mark.length <= position else None
         return Timeline(cache, trail.cut_to(position), kept)
 

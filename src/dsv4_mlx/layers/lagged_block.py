@@ -1,0 +1,43 @@
+"""One layer of V4.1, whose Hyper-Connections read with the weights of the sublayer before."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+
+from ..cache import LayerCache, Step
+from ..config import LayerPlan
+from ..config_v41 import Config41
+from ..ops.hyper_mix import Streams
+from .block import Block
+from .engram import Engram
+from .shared_attention import SharedAttention
+
+
+class LaggedBlock(Block):
+    """It comes in two halves, because a prompt's early tokens stop between them."""
+
+    attention, lagged = SharedAttention, True
+
+    def __init__(self, config: Config41, plan: LayerPlan, table: int | None = None) -> None:
+        """`table` is the number of its Engram table, if it has one."""
+        super().__init__(config, plan)
+        self.engram, self.table = None if table is None else Engram(config), table
+        if config.vision:
+            self.ffn.gate.bias_vl = mx.zeros_like(self.ffn.gate.bias)
+            self.ffn.gate.freeze(keys="bias_vl")
+
+    def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
+        return self.finish(*self.begin(streams, step, cache), step, cache)
+
+    def begin(
+        self, streams: Streams, step: Step, cache: LayerCache
+    ) -> tuple[mx.array, mx.array, mx.array]:
+        backend = step.backend
+        backend.enter(self, step, cache)
+        if self.engram:
+            rows = step.inputs[f"engram.{self.table}"]
+            values = self.engram(streams.written(), rows, step.inputs.get("visual"), backend)
+            streams = Streams.of(values, streams.shares)
+        values, x, mix = self.hc_attn(streams, self.attn_norm, backend)
+        self.attn.make_rows(x, step, cache)
+        return values, x, mix

@@ -1,0 +1,86 @@
+"""DeepSeek V4.1 Flash."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..cache import LayerCache, Step
+from ..cache.history import History
+from ..cache.layout import Layout, SharedLayout
+from ..config_v41 import Config41
+from ..layers.block import Block
+from ..layers.hyper import Collapse
+from ..layers.lagged_block import LaggedBlock
+from ..layers.linear import look_up, project
+from ..ops.hyper_mix import Streams
+from .inputs import HostInputs
+from .ngrams import NGrams
+from .split import SplitDriver
+from .v4 import Model
+from .vision import Aligner, Vision
+
+
+class Model41(Model):
+    """An encoder, and a decoder whose layers all read the rows that its first one makes."""
+
+    config: Config41
+    ngrams: NGrams | None = None
+    """Engram's tables, which are no parameters."""
+    early_exit = "exact"
+    """One of `split.EARLY_EXITS`."""
+
+    def __init__(self, config: Config41, **options: Any) -> None:
+        options["mtp"] = False
+        super().__init__(config, **options)
+        self.hc_head = Collapse(config)
+        if config.vision:
+            self.vision, self.aligner = Vision(config), Aligner(config)
+            for name in ("image_start", "image_newline", "image_end"):
+                self[name] = mx.zeros((config.hidden_size,))
+        self.split = config.kv_source_layer_ids[-1]
+        self._driver, self._inputs = SplitDriver(), HostInputs()
+
+    def make_layer(self, number: int) -> Block:
+        config = self.config
+        tables = config.engram.layer_ids if config.engram else ()
+        table = tables.index(number) if number in tables else None
+        return LaggedBlock(config, config.plan(number), table)
+
+    def layout(self, layer: Block) -> Layout:
+        return SharedLayout.of(self.config, layer.plan, self.dtype, self.round_trips)
+
+    def expect(self, tokens: Sequence[int] | np.ndarray) -> None:
+        if self.ngrams:
+            self.ngrams.prefetch(tokens)
+
+    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> dict[str, mx.array]:
+        return self._inputs.gather(self, tokens, histories)
+
+    def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
+        return self.decode(self.encode(step, cache), step, cache)
+
+    def encode(self, step: Step, cache: list[LayerCache]) -> list[mx.array]:
+        """Go as far as the last rows that a layer makes. Each result is `[batch, tokens, ...]`."""
+        x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult
+        if "visual" in step.inputs:
+            x = mx.where(step.inputs["visual"][..., None], step.inputs["embedded"], x)
+        shares = (mx.arange(copies) == 0).astype(mx.float32)
+        streams = Streams.of(mx.repeat(x[:, :, None], copies, axis=2), shares)
+        streams, means = self.run_layers(range(self.split), streams, step, cache)
+        return [*self.layers[self.split].begin(streams, step, cache[self.split]), *means]
+
+    def decode(
+        self, encoded: list[mx.array], step: Step, cache: list[LayerCache], skip: int = 0
+    ) -> tuple[mx.array, mx.array]:
+        """The rest of `forward`, with results for all but the first `skip` tokens."""
+        values, x, mix, *means = encoded
+        streams = self.layers[self.split].finish(values, x, mix, step, cache[self.split])
+        means += [streams.mean()] if self.split in self.taps else []
+        streams, later = self.run_layers(range(self.split + 1, len(cache)), streams, step, cache)
+        values, x = self.hc_head(streams, self.norm, step.backend)
+        features = mx.concatenate([values, *means, *later], axis=2)[:, skip:]
+        return project(step.backend, x[:, skip:], precise=[self.head])[0], features
