@@ -84,6 +84,24 @@ class LayerPlan:
     """Whether it also keeps the best blocks of rows, to which later indexers are held."""
     decoder: bool = False
     """Whether it lies where a prompt's early tokens need not go."""
+    lagged: bool = False
+    """Whether each sublayer reads the streams with weights that the one before derived."""
+    engram: bool = False
+
+    @property
+    def sparse(self) -> bool:
+        """Whether it attends to picked rows, and not to all."""
+        return self.indexed or (self.ratio > 0 and not self.compresses)
+
+    @property
+    def pools(self) -> bool:
+        """Whether it makes each row of several tokens."""
+        return self.compresses and self.ratio > 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its groups overlap. Its indexer then has a compressor of its own."""
+        return self.ratio == INDEXED_RATIO
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,8 @@ class Config41(Config):
             indexed=index in self.index_source_layer_ids,
             shortlists=index == self.candidate_source_layer_id,
             decoder=self.kv_source_layer_ids[-1] <= index < self.num_hidden_layers,
+            lagged=True,
+            engram=self.engram is not None and index in self.engram.layer_ids,
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,3 +35,13 @@ class Image:
     def digest(self) -> str:
         """Of the pixels."""
         return xxhash.xxh3_128_hexdigest(repr(self.pixels.shape).encode() + self.pixels.tobytes())
+
+
+def keyed(tokens: np.ndarray, images: Sequence[Image]) -> np.ndarray:
+    """Ids for comparing prefixes: each span holds its image's digest, as negative numbers."""
+    keys = tokens.copy() if images else tokens
+    for image in images:
+        words = np.frombuffer(bytes.fromhex(image.digest), "<i4") | np.int32(-(2**31))
+        span = keys[image.start : image.end]
+        span[:] = np.resize(words, len(span))
+    return keys

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -17,13 +18,15 @@ import dsv4_mlx
 
 from ..errors import Error
 from ..runtime.bench import measure
+from ..weights.presets import PRESETS
 from ..weights.random import random_model
-from .options import DEMO_NOTICE, add_model_options, load_options, number
+from .options import DEMO_NOTICE, add_early_exit_option, add_model_options, load_options, number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    parser.add_argument("--random", choices=["flash", "pro"], help="random weights at full size")
+    add_early_exit_option(parser)
+    parser.add_argument("--random", choices=list(PRESETS), help="random weights at full size")
     parser.add_argument("--layout", choices=["q2", "release"], default="q2", help="for --random")
     parser.add_argument(
         "--share-experts",
@@ -53,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
         if args.model is None:
             print(DEMO_NOTICE, file=sys.stderr)
         model = dsv4_mlx.load_model(args.model, **load_options(args))
+    model.early_exit = args.early_exit
     weights = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
     shared = ", shared experts" if args.share_experts else ""
     report: dict[str, Any] = {

@@ -15,6 +15,7 @@ import mlx.core as mx
 
 from ..backend import BACKENDS, Op, Size, Target, open_backend
 from ..runtime.timing import ops_of, trial
+from ..weights.presets import PRESETS
 from ..weights.random import random_model
 
 _PACKAGES = ("dsv4-mlx", "mlx", "mlx-lm", "numpy")
@@ -27,9 +28,8 @@ _PASSES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    both = "(default: both)"
-    parser.add_argument("--shapes", choices=["flash", "pro"], action="append", help=both)
-    parser.add_argument("--layout", choices=["q2", "release"], action="append", help=both)
+    parser.add_argument("--shapes", choices=list(PRESETS), action="append", help="default: all")
+    parser.add_argument("--layout", choices=["q2", "release"], action="append", help="default: all")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--backend", choices=BACKENDS[:3], default="auto")
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         done: set[Op] = set()
         verdicts = [
             verdict
-            for shapes in args.shapes or ["flash", "pro"]
+            for shapes in args.shapes or PRESETS
             for layout in args.layout or ["q2", "release"]
             for verdict in _check_model(target, shapes, layout, getattr(mx, args.dtype), done)
         ]
@@ -82,7 +82,6 @@ def _check_model(
     target: Target, shapes: str, layout: str, dtype: mx.Dtype, done: set[Op]
 ) -> list[bool]:
     model = random_model(shapes, layout, share_experts=True, dtype=dtype, lazy=True)
-    model.layers = list({layer.plan: layer for layer in model.layers}.values())
     print(f"\n{shapes} shapes, {layout} weights; variants that were checked above are left out")
     print(f"{'':7}{'pass':12}{'error':>8}{'kernel':>10}{'reference':>11}  op (times in us)")
     verdicts = []

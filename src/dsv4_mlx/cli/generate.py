@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 
 from ..errors import Error
+from ..text.images import decode_image
 from .options import add_model_options, add_sampling_options
 from .sessions import add_session_options, session_from
 
@@ -17,16 +18,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore-chat-template", action="store_true", help="continue the prompt as raw text"
     )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="for V4.1; may be repeated"
+    )
     add_sampling_options(parser, max_tokens=200)
     add_session_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     text = _read_stdin() if args.prompt == "-" else args.prompt
+    for image in args.image:
+        decode_image(image)  # Before the model, which can take minutes to load.
     session = session_from(args)
     raw = args.ignore_chat_template or args.model is None
     pieces = session.stream(
         text if raw else [{"role": "user", "content": text}],
+        images=args.image,
         max_tokens=args.max_tokens,
         temp=args.temp,
         top_p=args.top_p,

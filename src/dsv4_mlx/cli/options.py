@@ -11,6 +11,7 @@ from typing import Any
 import dsv4_mlx
 
 from ..backend import BACKENDS
+from ..models.split import EARLY_EXITS
 
 DEMO_NOTICE = (
     "This is the built-in demo model, a toy trained on a few old novels. For the real one, pass "
@@ -43,6 +44,15 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=["bfloat16", "float32"],
         help="of activations (default: bfloat16 on a GPU, float32 on the CPU)",
+    )
+
+
+def add_early_exit_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--early-exit",
+        choices=EARLY_EXITS,
+        default="exact",
+        help="how V4.1's decoder skips most of a prompt; bounded is an approximation",
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..runtime.session import CACHE_BYTES, Session
 from ..runtime.store import Store
 from ..weights.drafters import find_gguf
-from .options import load_from, number
+from .options import add_early_exit_option, load_from, number
 from .steering import add_steering_options, apply_steering, steering_of
 
 
@@ -29,6 +29,7 @@ def add_session_options(parser: argparse.ArgumentParser) -> None:
     )
     drafting.add_argument("--no-draft", dest="draft", action="store_false", help="never draft")
     parser.set_defaults(draft="auto")
+    add_early_exit_option(parser)
     add_steering_options(parser)
 
 
@@ -49,5 +50,6 @@ def session_from(args: argparse.Namespace) -> Session:
     if args.draft not in ("auto", False):
         find_gguf(args.draft)
     model, tokenizer = load_from(args)
+    model.early_exit = args.early_exit
     apply_steering(model, steering)
     return Session(model, tokenizer, **options)

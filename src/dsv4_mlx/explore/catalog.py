@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "attn.selected": Kind("tokens, k", "compressed rows that the indexer picked", "indexed", -1),
+    "attn.selected": Kind("tokens, k", "compressed rows that the indexer picked", "sparse", -1),
     "attn.index_scores": Kind("tokens, rows", "the indexer's scores", "indexed", -math.inf),
     "attn.weights.window": Kind("tokens, heads, window", "attention to the latest tokens"),
     "attn.weights.compressed": Kind(
@@ -36,9 +36,9 @@ KINDS = {
     ),
     "attn.weights.sink": Kind("tokens, heads", "attention to nothing"),
     "attn.shares": Kind("tokens, heads, 3", "attention summed: window, compressed, sink"),
-    "attn.pooling": Kind("rows, span, channels", "each token's weight in a row", "ratio"),
+    "attn.pooling": Kind("rows, span, channels", "each token's weight in a row", "pools"),
     "attn.index_pooling": Kind(
-        "rows, span, channels", "each token's weight in an index key", "indexed"
+        "rows, span, channels", "each token's weight in an index key", "overlaps"
     ),
     "attn.output": Kind("tokens, hidden", "the output of attention"),
     "attn.mix": Kind("tokens, from, to", "how the streams mix around attention"),
@@ -48,6 +48,8 @@ KINDS = {
     "ffn.output": Kind("tokens, hidden", "the output of the experts"),
     "ffn.mix": Kind("tokens, from, to", "how the streams mix around the experts"),
     "ffn.write": Kind("tokens, streams", "how much of that output each stream gets"),
+    "ffn.read": Kind("tokens, streams", "how much of each stream is read next", "lagged"),
+    "engram.gates": Kind("tokens, streams", "how much each stream takes from Engram", "engram"),
     "streams": Kind("tokens, streams, hidden", "the residual streams after the layer"),
 }
 

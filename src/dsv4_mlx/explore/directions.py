@@ -120,4 +120,7 @@ def _numbers(given: Any, shapes: list[tuple[int, ...]]) -> np.ndarray:
 def _encoded(model: Model, tokenizer: Any, prompts: Prompts, role: str) -> list[list[int]]:
     if isinstance(prompts, str) or not isinstance(prompts, Sequence) or not prompts:
         raise Error(f"`{role}` must be a list of one or more prompts, not {prompts!r:.60}.")
-    return [encode(prompt, tokenizer, model.config, {}).tolist() for prompt in prompts]
+    encoded = [encode(prompt, tokenizer, model.config, {}) for prompt in prompts]
+    if any(each.images for each in encoded):
+        raise Error(f"`{role}` holds an image. Directions are found from text only.")
+    return [each.tokens.tolist() for each in encoded]

@@ -44,7 +44,8 @@ def model_html(model: Model) -> str:
             _runs(numbers),
             _reach(config, plan),
             f"{config.num_experts_per_tok} of {config.n_routed_experts}, by "
-            + ("token id" if plan.hashed else "router score"),
+            + ("token id" if plan.hashed else "router score")
+            + (", and Engram" if plan.engram else ""),
             f"{per_token[numbers[0]]:.1f} B",
         ]
         for plan, numbers in _grouped((layer.plan, n) for n, layer in layers.items()).items()
@@ -80,19 +81,18 @@ def cache_html(cache: Sequence[LayerCache]) -> str:
     def describe(entry: LayerCache) -> tuple[str, ...]:
         layout, at = entry.layout, entry.offsets or [0]
         ratio = layout.ratio
-        rows = each(n // ratio for n in at) if ratio else "-"
+        rows = each(n // ratio for n in at) if layout.buffers else "shared" if ratio else "-"
         live = sum(min(n, layout.window) for n in at) * layout.rows.nbytes
-        for name, op in layout.compressors.items():
+        live += sum(n // ratio * row.nbytes for row in layout.buffers.values() for n in at)
+        for name in layout.compressors:
             ring = layout.rings[f"open_{name}"]
-            live += sum(
-                n // ratio * op.rows.nbytes + min(n, ring.needed(n)) * ring.nbytes for n in at
-            )
+            live += sum(min(n, ring.needed(n)) * ring.nbytes for n in at)
         return (
             str(ratio or "-"),
             each(min(n, layout.window) for n in at),
             rows,
             rows if layout.keys else "-",
-            f"{each(n % ratio for n in at)} of {ratio} tokens" if ratio else "-",
+            f"{each(n % ratio for n in at)} of {ratio} tokens" if layout.compressors else "-",
             amount(live),
             amount(sum(array.nbytes for array in entry.arrays.values())),
         )
@@ -161,8 +161,10 @@ def _token_line(ids: list[int], positions: list[int], tokenizer: Any) -> str:
 
 def _reach(config: Config, plan: LayerPlan) -> str:
     window = f"the last {config.sliding_window} tokens"
-    if plan.indexed:
-        return f"{window}, and {config.index_topk} picked rows of {plan.ratio} tokens"
+    if plan.sparse:
+        shared = "" if plan.compresses else ": a lower layer's rows"
+        shared += "" if plan.indexed else " and picks"
+        return f"{window}, and {config.index_topk} picked rows of {tokens_text(plan.ratio)}{shared}"
     return f"{window}, and all rows of {plan.ratio} tokens" if plan.ratio else window
 
 

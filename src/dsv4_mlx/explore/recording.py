@@ -18,11 +18,13 @@ from ..cache.history import History
 from ..errors import Error
 from ..models import Model
 from ..ops.attend import Attend
-from ..ops.compress import Compress
+from ..ops.compress import Compress, Pooling
+from ..ops.engram import EngramGate
 from ..ops.hyper_mix import Streams
 from ..ops.index_scores import IndexScores
+from ..ops.pool import Pool
 from ..ops.route import Route
-from ..ops.top_k import TopK
+from ..ops.shortlist import rows_at
 from ..weights.progress import amount
 from .attach import Hook, attach, detach, layers_of
 from .catalog import name_of, names, split
@@ -81,35 +83,35 @@ class _Recorder(Hook):
         reading = self._reading
         if reading is None:
             return
-        if isinstance(op, TopK):
-            reading.keep("attn.selected", result)
-        elif isinstance(op, IndexScores):
-            reading.keep("attn.index_scores", result[..., : reading.step.extents[op.ratio].visible])
+        if isinstance(op, IndexScores) and reading.wants("attn.index_scores"):
+            rows = reading.step.extents[op.ratio].visible
+            scores = _by_row(result, args[-1], op.block, rows) if op.block else result[..., :rows]
+            reading.keep("attn.index_scores", scores)
+        elif isinstance(op, EngramGate):
+            reading.keep("engram.gates", result[1])
         elif isinstance(op, Route):
             reading.keep("ffn.experts", result[0])
             reading.keep("ffn.expert_weights", result[1])
-        elif isinstance(op, Attend) and any(map(reading.wants, _ATTENTION)):
+        elif isinstance(op, Attend):
             _keep_attention(reading, op, *args)
+        elif isinstance(op, Pool):
+            values, gates, numbers, ring, cursor = args
+            inputs = values, gates, mx.array(0), ring, cursor
+            _keep_pooling(reading, "attn.pooling", op, numbers.shape[1], *inputs)
         elif isinstance(op, Compress):
             values, gates, ape, _, turns, ring, cursor = args
             indexer = self._layers[reading.layer].attn.indexer
-            kind = (
-                "attn.index_pooling"
-                if indexer and ape is indexer.compressor.ape
-                else "attn.pooling"
-            )
-            if reading.wants(kind):
-                weights = mx.zeros((values.shape[0], 0, op.span, op.rows.width))
-                if groups := turns.shape[1]:
-                    fresh = mx.stack([values, gates], axis=2)
-                    weights = op.pooling(fresh, ape, ring, cursor, groups)[0]
-                reading.keep_groups(kind, weights, op.ratio)
+            keys = indexer and ape is indexer.compressor.ape
+            kind = "attn.index_pooling" if keys else "attn.pooling"
+            _keep_pooling(reading, kind, op, turns.shape[1], values, gates, ape, ring, cursor)
 
     def tap(self, layer: int, sublayer: str, streams: Streams) -> Streams:
         if reading := self._reading:
             reading.keep(f"{sublayer}.output", streams.update)
             reading.keep(f"{sublayer}.write", streams.mix[:, :, 0])
-            reading.keep(f"{sublayer}.mix", streams.mix[:, :, 1:])
+            reading.keep(f"{sublayer}.mix", streams.mix[:, :, 1 : streams.values.shape[2] + 1])
+            if reading.wants(f"{sublayer}.read"):
+                reading.keep(f"{sublayer}.read", streams.shares)
             if sublayer == "ffn" and reading.wants("streams"):
                 reading.keep("streams", streams.written())
             if sublayer == "ffn" and layer == self._last:
@@ -118,8 +120,28 @@ class _Recorder(Hook):
         return streams
 
 
+def _by_row(scores: mx.array, blocks: mx.array, size: int, count: int) -> mx.array:
+    """Scores within a shortlist, among those of all rows. The others were never scored."""
+    rows = rows_at(blocks, size, mx.broadcast_to(mx.arange(scores.shape[-1]), scores.shape))
+    rows = mx.where((rows >= 0) & (rows < count), rows, count)
+    unscored = mx.full((*scores.shape[:2], count + 1), -mx.inf)
+    return mx.put_along_axis(unscored, rows, scores, axis=-1)[..., :count]
+
+
+def _keep_pooling(reading: _Reading, kind: str, op: Pooling, groups: int, *inputs: Any) -> None:
+    values, gates, ape, ring, cursor = inputs
+    if reading.wants(kind):
+        weights = mx.zeros((values.shape[0], 0, op.span, op.rows.width))
+        if groups:
+            weights = op.pooling(mx.stack([values, gates], axis=2), ape, ring, cursor, groups)[0]
+        reading.keep_groups(kind, weights, op.ratio)
+
+
 def _keep_attention(reading: _Reading, op: Attend, q: mx.array, *rest: Any) -> None:
     turns, sinks, seen, cursor = rest
+    reading.keep("attn.selected", seen.picks)
+    if not any(map(reading.wants, _ATTENTION)):
+        return
     for start in range(0, q.shape[1], _ATTENTION_TOKENS):
         stop = min(start + _ATTENTION_TOKENS, q.shape[1])
         window, *middle, sink = op.weights(q, turns, sinks, seen, cursor, slice(start, stop))[0]

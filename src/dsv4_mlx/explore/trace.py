@@ -117,7 +117,7 @@ class Trace(Mapping[str, mx.array]):
         joined = np.full(self._shapes[name], KINDS[split(name)[1]].fill, pieces[0].values.dtype)
         for row, start, values in pieces:
             first, *rest = values.shape
-            joined[(row, slice(start, start + first), *map(slice, rest))] = values
+            joined[row, start : start + first][(slice(None), *(slice(n) for n in rest))] = values
         return joined
 
     def _context(self, row: int, token: int) -> list[int]:

@@ -17,7 +17,7 @@ class Compressor(nn.Module):
     def __init__(self, config: Config, plan: LayerPlan, width: int, into: str) -> None:
         super().__init__()
         # Overlapping groups use each token twice, through separate channels.
-        channels = width * (2 if plan.indexed else 1)
+        channels = width * (2 if plan.overlaps else 1)
         self.wkv = nn.Linear(config.hidden_size, channels, bias=False)
         self.wgate = nn.Linear(config.hidden_size, channels, bias=False)
         self.ape = mx.zeros((plan.ratio, channels))

@@ -18,14 +18,13 @@ from .linear import Norm
 
 class Block(nn.Module):
     attention: ClassVar[Any] = Attention
-    lagged: ClassVar[bool] = False
 
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__()
-        self.hc_attn = HyperConnection(config, lagged=self.lagged)
+        self.hc_attn = HyperConnection(config, lagged=plan.lagged)
         self.attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.attn = self.attention(config, plan)
-        self.hc_ffn = HyperConnection(config, lagged=self.lagged)
+        self.hc_ffn = HyperConnection(config, lagged=plan.lagged)
         self.ffn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.ffn = MoE(config, plan)
         self.plan = plan

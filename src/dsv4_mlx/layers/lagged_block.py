@@ -16,12 +16,12 @@ from .shared_attention import SharedAttention
 class LaggedBlock(Block):
     """It comes in two halves, because a prompt's early tokens stop between them."""
 
-    attention, lagged = SharedAttention, True
+    attention = SharedAttention
 
     def __init__(self, config: Config41, plan: LayerPlan, table: int | None = None) -> None:
         """`table` is the number of its Engram table, if it has one."""
         super().__init__(config, plan)
-        self.engram, self.table = None if table is None else Engram(config), table
+        self.engram, self.table = Engram(config) if plan.engram else None, table
         if config.vision:
             self.ffn.gate.bias_vl = mx.zeros_like(self.ffn.gate.bias)
             self.ffn.gate.freeze(keys="bias_vl")

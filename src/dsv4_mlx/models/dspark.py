@@ -1,4 +1,4 @@
-"""DSpark, the drafter of V4 0731: a few layers that guess a whole block of tokens in one pass."""
+"""DSpark, the drafter of V4 0731 and V4.1: a few layers that guess a block of tokens at once."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import mlx.nn as nn
 
 from ..cache import LayerCache, Step
 from ..config import Config, Rope
+from ..config_v41 import Config41
 from ..layers.block import Block
-from ..layers.hyper import HyperConnection
+from ..layers.hyper import Collapse, HyperConnection
+from ..layers.lagged_block import LaggedBlock
 from ..layers.linear import Norm, look_up, project
 from ..ops.attend import Seen
 from ..ops.cursor import join_cursor
@@ -36,16 +38,29 @@ class DSpark(nn.Module):
     def __init__(self, config: Config, settings: Settings, stages: int) -> None:
         super().__init__()
         hidden, eps, rank = config.hidden_size, config.rms_norm_eps, settings.markov_rank
-        self.mtp = [Block(config, draft_plan(config)) for _ in range(stages)]
+        self.mtp = [self.make_stage(config) for _ in range(stages)]
         first, last = self.mtp[0], self.mtp[-1]
         first.main_proj = nn.Linear(len(settings.target_layer_ids) * hidden, hidden, bias=False)
         first.main_norm = Norm(hidden, eps)
-        last.hc_head, last.norm = HyperConnection(config, head=True), Norm(hidden, eps)
+        last.hc_head, last.norm = self.make_head(config), Norm(hidden, eps)
         last.markov_head, last.confidence_head = nn.Module(), nn.Module()
         last.markov_head.markov_w1 = nn.Embedding(config.vocab_size, rank)
         last.markov_head.markov_w2 = nn.Linear(rank, config.vocab_size, bias=False)
         last.confidence_head.proj = nn.Linear(hidden + rank, 1, bias=False)
         self.settings, self.taps = settings, settings.target_layer_ids
+
+    def make_stage(self, config: Config) -> Block:
+        return Block(config, draft_plan(config))
+
+    def make_head(self, config: Config) -> nn.Module:
+        return HyperConnection(config, head=True)
+
+    def shares(self, streams: Streams, values: mx.array) -> mx.array:
+        """Each stream's weight in the head's input, which the fused op does not give."""
+        head, eps = self.mtp[-1].hc_head, self.mtp[-1].norm.eps
+        normed = mx.fast.rms_norm(values.astype(mx.float32).flatten(2), None, eps)
+        logits = normed @ head.fn.astype(mx.float32).T
+        return mx.sigmoid(head.scale * logits + head.base) + head.eps
 
     def make_cache(self, model: Model) -> list[LayerCache]:
         layout = model.layout(self.mtp[0])
@@ -67,8 +82,7 @@ class DSpark(nn.Module):
         noise = mx.full((1, size - 1), self.settings.noise_token_id, token.dtype)
         cursor = mx.stack([step.cursor[:1].sum(axis=1), mx.array([size])], axis=1)
         block = Step(backend, mx.concatenate([token, noise], axis=1), join_cursor([cursor]), {})
-        x = look_up(model.embed, block.tokens, model.dtype)
-        streams = Streams.of(mx.repeat(x[:, :, None], model.config.hc_mult, axis=2))
+        streams = model.embedded(block)
         for stage, entry in zip(self.mtp, cache, strict=True):
             # On a copy, since the block's rows are not kept.
             streams = stage(streams, block, _Unmasked(entry.layout, dict(entry.arrays)))
@@ -82,10 +96,32 @@ class DSpark(nn.Module):
             (bias,) = project(backend, previous[-1], precise=[last.markov_head.markov_w2])
             logits.append(base[:, slot : slot + 1] + bias)
             tokens.append(token := pick(logits[-1], slot))
-        mixed = _mix(last.hc_head, values, last.norm.eps).astype(model.dtype)
+        mixed = (self.shares(streams, values)[..., None] * values).sum(axis=2).astype(model.dtype)
         evidence = mx.concatenate([mixed, mx.concatenate(previous, axis=1)], axis=2)
         (confidence,) = project(backend, evidence, precise=[last.confidence_head.proj])
         return Draft(mx.concatenate(tokens, 1), mx.concatenate(logits, 1), confidence[..., 0])
+
+
+class DSpark41(DSpark):
+    def __init__(self, config: Config41, settings: Settings, stages: int) -> None:
+        fewer = replace(
+            config,
+            n_routed_experts=config.dspark_n_routed_experts or config.n_routed_experts,
+            num_experts_per_tok=config.dspark_num_experts_per_tok or config.num_experts_per_tok,
+        )
+        super().__init__(fewer, settings, stages)
+        # It reads the inputs of its target layers.
+        self.taps = tuple(layer - 1 for layer in settings.target_layer_ids)
+
+    def make_stage(self, config: Config) -> Block:
+        assert isinstance(config, Config41)
+        return LaggedBlock(config, replace(draft_plan(config), lagged=True))
+
+    def make_head(self, config: Config) -> nn.Module:
+        return Collapse(config)
+
+    def shares(self, streams: Streams, values: mx.array) -> mx.array:
+        return streams.shares
 
 
 class _Unmasked(LayerCache):
@@ -112,11 +148,3 @@ class _Unmasked(LayerCache):
         ring, fresh = (mx.repeat(x, size, 0) for x in (self.arrays["window"], window.fresh[:, -1:]))
         out = super().attend(apart, rope, q.swapaxes(0, 1), sinks, Seen(ring, fresh), picks)
         return out.swapaxes(0, 1)
-
-
-def _mix(head: HyperConnection, values: mx.array, eps: float) -> mx.array:
-    """The head's mix of the streams before its norm, which the fused op does not give."""
-    values = values.astype(mx.float32)
-    logits = mx.fast.rms_norm(values.flatten(2), None, eps) @ head.fn.astype(mx.float32).T
-    weights = mx.sigmoid(head.scale * logits + head.base) + head.eps
-    return (weights[..., None] * values).sum(axis=2)

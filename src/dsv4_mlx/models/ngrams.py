@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import mlx.core as mx
 import numpy as np
+import xxhash
 
 from ..config import refusal
 from ..config_v41 import EngramConfig
@@ -94,6 +95,14 @@ class NGrams:
     @cached_property
     def classes(self) -> np.ndarray:
         return np.array(self._classify(), np.int64)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the classes and of a sample of each table, since reading it all takes minutes."""
+        digest = xxhash.xxh3_128(self.classes.tobytes())
+        for plane in (plane for table in self.tables for plane in table):
+            digest.update(plane.take(np.linspace(0, len(plane.array) - 1, _SLICE, dtype=int)).data)
+        return digest.hexdigest()
 
     def rows(self, tokens: np.ndarray) -> np.ndarray:
         """Ids `[batch, behind + count]` -> row numbers `[batch, count, layers, lookups]`.

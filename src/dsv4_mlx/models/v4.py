@@ -19,6 +19,7 @@ from ..ops.hyper_mix import Streams
 from .drafter import Drafter
 from .driver import Driver
 from .mtp import MTP
+from .ngrams import NGrams
 
 
 class Model(nn.Module):
@@ -26,6 +27,10 @@ class Model(nn.Module):
 
     load_drafter: Callable[[Model], Drafter] | None = None
     """Reads a drafter that the checkpoint has, and that was left out to save memory."""
+    ngrams: NGrams | None = None
+    """V4.1's Engram tables, which are no parameters."""
+    early_exit = "exact"
+    """How V4.1 reads a prompt: one of `split.EARLY_EXITS`."""
 
     def __init__(
         self,
@@ -96,12 +101,14 @@ class Model(nn.Module):
 
         That is the final streams, followed by the mean of the streams after each layer in `taps`.
         """
-        x = look_up(self.embed, step.tokens, self.dtype)
-        streams = Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
-        streams, means = self.run_layers(range(len(cache)), streams, step, cache)
+        streams, means = self.run_layers(range(len(cache)), self.embedded(step), step, cache)
         values, x = self.hc_head(streams, self.norm, step.backend)
         features = mx.concatenate([values, *means], axis=2) if means else values
         return project(step.backend, x, precise=[self.head])[0], features
+
+    def embedded(self, step: Step) -> Streams:
+        x = look_up(self.embed, step.tokens, self.dtype)
+        return Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
 
     def run_layers(
         self, numbers: range, streams: Streams, step: Step, cache: list[LayerCache]

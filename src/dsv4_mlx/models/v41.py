@@ -18,7 +18,6 @@ from ..layers.lagged_block import LaggedBlock
 from ..layers.linear import look_up, project
 from ..ops.hyper_mix import Streams
 from .inputs import HostInputs
-from .ngrams import NGrams
 from .split import SplitDriver
 from .v4 import Model
 from .vision import Aligner, Vision
@@ -28,10 +27,6 @@ class Model41(Model):
     """An encoder, and a decoder whose layers all read the rows that its first one makes."""
 
     config: Config41
-    ngrams: NGrams | None = None
-    """Engram's tables, which are no parameters."""
-    early_exit = "exact"
-    """One of `split.EARLY_EXITS`."""
 
     def __init__(self, config: Config41, **options: Any) -> None:
         options["mtp"] = False
@@ -63,14 +58,16 @@ class Model41(Model):
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
         return self.decode(self.encode(step, cache), step, cache)
 
-    def encode(self, step: Step, cache: list[LayerCache]) -> list[mx.array]:
-        """Go as far as the last rows that a layer makes. Each result is `[batch, tokens, ...]`."""
+    def embedded(self, step: Step) -> Streams:
         x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult
         if "visual" in step.inputs:
             x = mx.where(step.inputs["visual"][..., None], step.inputs["embedded"], x)
         shares = (mx.arange(copies) == 0).astype(mx.float32)
-        streams = Streams.of(mx.repeat(x[:, :, None], copies, axis=2), shares)
-        streams, means = self.run_layers(range(self.split), streams, step, cache)
+        return Streams.of(mx.repeat(x[:, :, None], copies, axis=2), shares)
+
+    def encode(self, step: Step, cache: list[LayerCache]) -> list[mx.array]:
+        """Go as far as the last rows that a layer makes. Each result is `[batch, tokens, ...]`."""
+        streams, means = self.run_layers(range(self.split), self.embedded(step), step, cache)
         return [*self.layers[self.split].begin(streams, step, cache[self.split]), *means]
 
     def decode(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..explore import Trace
-from ..explore.text import token_texts
+from ..explore.text import token_texts, tokens_text
 from .canvas import (
     COMPRESSED,
     SINK,
@@ -35,16 +35,17 @@ def attention_shares(trace: Trace) -> Figure:
     shares = np.array([share.mean(axis=(0, 1)) for share in each])
     figure = new_figure(f"Where attention went: mean over heads and {len(each[0]):,} tokens", 10, 4)
     ax, x = figure.subplots(), np.arange(len(layers))
-    indexed = np.array([trace.config.plan(layer).indexed for layer in layers])
+    sparse = np.array([trace.config.plan(layer).sparse for layer in layers])
     parts = [
         ("window", WINDOW, shares[:, 0]),
-        ("picked rows of 4 tokens", COMPRESSED, shares[:, 1] * indexed),
-        ("all rows of 128 tokens", "#009e73", shares[:, 1] * ~indexed),
+        ("compressed rows, picked", COMPRESSED, shares[:, 1] * sparse),
+        ("compressed rows, all", "#009e73", shares[:, 1] * ~sparse),
         ("sink (nothing)", SINK, shares[:, 2]),
     ]
     bottom = np.zeros(len(layers))
     for label, colour, share in parts:
-        ax.bar(x, share, bottom=bottom, color=colour, label=label)
+        if share.any():
+            ax.bar(x, share, bottom=bottom, color=colour, label=label)
         bottom = bottom + share
     ax.set(ylabel="share of attention", ylim=(0, 1), xlim=(-0.6, len(layers) - 0.4))
     label_layers(ax.xaxis, layers)
@@ -57,7 +58,7 @@ def attention(
 ) -> Figure:
     """One layer's attention weights for every token: of one head, or the mean of all.
 
-    It needs `attn.weights.*`, and `attn.selected` in a layer that has an indexer.
+    It needs `attn.weights.*`, and `attn.selected` in a layer that attends to picks.
     """
     kinds = [f"attn.weights.{part}" for part in ("window", "compressed", "sink")]
     layer = one_layer(trace, layer, *kinds, "attn.selected")
@@ -74,10 +75,11 @@ def attention(
     if plan.ratio and (rows := (positions.max() + 1) // plan.ratio):
         seen = weights("compressed")
         numbers = np.arange(seen.shape[1])[None]
-        if plan.indexed:
+        if plan.sparse:
             numbers = values(trace, layer, "attn.selected")[batch, indices]
         image = _binned(seen, numbers, rows)
-        title = f"Compressed rows ({'picked' if plan.indexed else 'all'}, {plan.ratio} tokens each)"
+        which = "picked" if plan.sparse else "all"
+        title = f"Compressed rows ({which}, {tokens_text(plan.ratio)} each)"
         panels.insert(0, (title, "position attended to", image, (0, rows * plan.ratio)))
 
     whose = "mean over heads" if head is None else f"head {head}"

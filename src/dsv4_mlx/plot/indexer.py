@@ -10,7 +10,7 @@ import numpy as np
 
 from ..explore import Trace
 from ..explore.catalog import name_of
-from ..explore.text import token_texts
+from ..explore.text import token_texts, tokens_text
 from .canvas import ADVANCE, WINDOW, as_text, cells, drawable, new_figure, short, whole_numbers
 from .lookup import index_in, one_layer, tokens_in, values
 
@@ -80,7 +80,7 @@ def picks(
     _draw_scores(axes(text_height + 1.0, 0.9), scores, shades, ratio, window, position, scored)
     _draw_text(axes(0.45, text_height), words, shades, ratio, window, position)
     visible = int(shown[picked * ratio].sum())
-    note = f"picked ({ratio} tokens a row{', darker scores higher' if scored else ''})"
+    note = f"picked ({tokens_text(ratio)} a row{', darker scores higher' if scored else ''})"
     if visible < len(picked):
         note = f"picked ({'the best ' if scored else ''}{visible} shown)"
     _draw_key(figure, note, trace.config.sliding_window)

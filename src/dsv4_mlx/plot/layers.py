@@ -91,9 +91,11 @@ def logit_lens(
 ) -> Figure:
     """What the model would predict if it stopped after each layer. Needs `streams`.
 
-    It shows ten tokens, ending with `token`.
+    It shows ten tokens, ending with `token`. For V4.1 it also needs `ffn.read`.
     """
     layers = layers_with(trace, "streams")
+    if trace.config.plan(0).lagged:
+        layers = layers_with(trace, "streams", "ffn.read")
     layers_of(model)
     if model.config != trace.config:
         raise Error("The trace is of another model. Pass the one that was recorded.")
@@ -101,7 +103,7 @@ def logit_lens(
     stop = index_in(len(indices), token, "token") + 1
     span = slice(max(stop - _LENS_TOKENS, 0), stop)
     indices, positions = indices[span], positions[span]
-    guesses = [_guess(model, values(trace, n, "streams")[batch, indices]) for n in layers]
+    guesses = [_guess(model, _streams(trace, n, (batch, indices), model.dtype)) for n in layers]
     best, chances = (np.array(part) for part in zip(*guesses, strict=True))
 
     figure = new_figure(
@@ -124,9 +126,14 @@ def logit_lens(
     return figure
 
 
-def _guess(model: Model, streams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _streams(trace: Trace, layer: int, at: Any, dtype: mx.Dtype) -> Streams:
+    streams = mx.array(values(trace, layer, "streams")[at][None]).astype(dtype)
+    lagged = trace.config.plan(layer).lagged
+    return Streams.of(streams, mx.array(values(trace, layer, "ffn.read")[at]) if lagged else None)
+
+
+def _guess(model: Model, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
     """The model's own last steps, on the streams of an earlier layer."""
-    given = Streams.of(mx.array(streams[None]).astype(model.dtype))
-    x = model.hc_head(given, model.norm, model.backend)[1]
+    x = model.hc_head(streams, model.norm, model.backend)[1]
     chances = np.array(mx.softmax(project(model.backend, x, precise=[model.head])[0][0], axis=-1))
     return chances.argmax(axis=-1), chances.max(axis=-1)

@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 import numpy as np
 
-from ..cache import Layout
+from ..cache.layout import Layout, SharedLayout
 from ..config import Config
 from ..explore.attach import layers_of
 from ..models import Model
-from ..weights.presets import FLASH, PRO
+from ..weights.presets import FLASH, PRO, V41
 from ..weights.progress import amount
 from .canvas import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_V41_BYTES_PER_TOKEN = 890
-"""DeepSeek's published figure. The other curves come from this package's own layouts."""
 _CONTEXTS = {
     "1K": 1 << 10,
     "4K": 1 << 12,
@@ -42,7 +40,7 @@ def cache_size(model: Model | None = None) -> Figure:
         ),
         ("V4 Pro", _growth(_layouts(PRO)), "#d55e00", "-"),
         ("V4 Flash", _growth(flash), "#0072b2", "-"),
-        ("V4.1 (the published figure)", _V41_BYTES_PER_TOKEN, "#009e73", "--"),
+        ("V4.1 Flash", _growth(_layouts(V41, SharedLayout)), "#009e73", "-"),
     ]
     if model is not None:
         own = _growth([model.layout(layer) for layer in layers_of(model).values()])
@@ -62,8 +60,8 @@ def cache_size(model: Model | None = None) -> Figure:
     return figure
 
 
-def _layouts(config: Config) -> list[Layout]:
-    return [Layout.of(config, plan, mx.bfloat16, round_trips=True) for plan in config.plans]
+def _layouts(config: Config, kind: type[Layout] = Layout) -> list[Layout]:
+    return [kind.of(config, plan, mx.bfloat16, round_trips=True) for plan in config.plans]
 
 
 def _growth(layouts: list[Layout]) -> float:

@@ -40,6 +40,13 @@ def _generate(
     """Seconds to read all but the last of `tokens` new ones, and seconds for `steps` more."""
     prompt = Draw(cache[0].offset).integers(0, model.config.vocab_size, tokens)
     mx.eval(prompt)
+
+    def progress(done: int, _: int) -> None:
+        if done == tokens - 1 and done not in read:
+            # What V4.1's early exit left undone is part of the prefill, not of the first token.
+            model.catch_up(cache)
+        read.setdefault(done, time.perf_counter())
+
     read: dict[int, float] = {}
     times = []
     for _, logprobs in generate_step(  # noqa: B007
@@ -47,7 +54,7 @@ def _generate(
         model,
         max_tokens=steps + 1,
         prompt_cache=cache,
-        prompt_progress_callback=lambda done, _: read.setdefault(done, time.perf_counter()),
+        prompt_progress_callback=progress,
     ):
         times.append(time.perf_counter())
     if not mx.isfinite(logprobs).all():

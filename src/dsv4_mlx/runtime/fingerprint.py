@@ -80,6 +80,9 @@ def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
         f.name: v for f in fields(model.config) if (v := getattr(model.config, f.name)) != f.default
     }
     settings: list[Any] = [sorted(config.items()), model.dtype, model.round_trips]
+    settings += [model.ngrams.digest] if model.ngrams else []
+    if model.early_exit == "bounded" and model.layers[-1].plan.decoder:
+        settings.append("bounded")
     arrays: dict[str, mx.array] = {}
     for path, module in sorted(model.named_modules(), key=lambda pair: pair[0]):
         if path.partition(".")[0] == "mtp":

@@ -100,14 +100,16 @@ def _require_room(checkpoint: Checkpoint, model: Model, entries: list[Entry]) ->
 def _build(
     checkpoint: Checkpoint, dtype: mx.Dtype, backend: Backend, round_trips: bool, lazy: bool
 ) -> Model:
-    kind = build.LazyModel if lazy else Model
     model, entries = build.skeleton(
-        checkpoint, kind, dtype=dtype, backend=backend, round_trips=round_trips
+        checkpoint, lazy, dtype=dtype, backend=backend, round_trips=round_trips
     )
+    build.attach_tables(model, checkpoint)
     if lazy:
         build.fill_lazily(model, entries, checkpoint)
     else:
         _require_room(checkpoint, model, entries)
+        if model.ngrams:
+            _ = model.ngrams.classes  # A wrong tokenizer should show before minutes of reading.
         build.fill(model, entries, checkpoint)
     model.load_drafter = drafters.unloaded(checkpoint)
     return model

@@ -14,12 +14,13 @@ from .. import models
 from ..backend import open_backend
 from ..cache import LayerCache
 from ..config import Config
+from ..config_v41 import Config41
 from ..errors import Error
 from ..models.mtp import MTP
 from ..text import releases, template
 from ..weights import build
 from ..weights.checkpoint import config_from
-from ..weights.matching import group, has_mtp
+from ..weights.matching import Groups, group, has_mtp
 from ..weights.tensors import TYPE_NAMES, Tensor, from_arrays
 from . import distributed
 
@@ -28,9 +29,13 @@ TOKENIZER_DEFAULTS = template.tokenizer_defaults(releases.PREVIEW)
 
 
 def register() -> None:
-    """Make `mlx_lm.load`, and the tools built on it, construct this package's model."""
-    module = sys.modules[f"mlx_lm.models.{MODEL_TYPE}"] = sys.modules[__name__]
-    setattr(mlx_lm.models, MODEL_TYPE, module)
+    """Make `mlx_lm.load`, and the tools built on it, construct this package's models."""
+    from . import registration_v41
+
+    modules = {MODEL_TYPE: sys.modules[__name__], Config41.model_type: registration_v41}
+    for name, module in modules.items():
+        sys.modules[f"mlx_lm.models.{name}"] = module
+        setattr(mlx_lm.models, name, module)
     # `load_prompt_cache` looks a saved entry's class up there, by name.
     mlx_lm.models.cache.LayerCache = LayerCache
     template.install()
@@ -52,17 +57,11 @@ class ModelArgs:
 class Model(models.Model):
     def __init__(self, args: Config) -> None:
         super().__init__(args, dtype=build.activation_dtype(None), backend=open_backend())
-        self.args, self.model_type = args, MODEL_TYPE
+        self.args, self.model_type = args, args.model_type
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Take on the modules that `weights` need, and return those under our own names."""
-        for name, array in weights.items():
-            if array.dtype not in TYPE_NAMES:
-                raise Error(f"{name} has type {array.dtype}. Convert it to float32 or bfloat16.")
-        groups = group(
-            Tensor(name, TYPE_NAMES[array.dtype], array.shape, array.nbytes)
-            for name, array in weights.items()
-        )
+        groups = self.groups_of(weights)
         if has_mtp(groups):
             config = self.config = build.with_draft_ratio(self.config)
             self.mtp = [MTP(config, config.plan(config.num_hidden_layers))]
@@ -70,6 +69,15 @@ class Model(models.Model):
         for entry in distributed.match_present(self, groups):
             entry.slot.fill(entry.read(read, build.require_now))
         return dict(tree_flatten(self.parameters()))
+
+    def groups_of(self, weights: dict[str, mx.array]) -> Groups:
+        for name, array in weights.items():
+            if array.dtype not in TYPE_NAMES:
+                raise Error(f"{name} has type {array.dtype}. Convert it to float32 or bfloat16.")
+        return group(
+            Tensor(name, TYPE_NAMES[array.dtype], array.shape, array.nbytes)
+            for name, array in weights.items()
+        )
 
     def shard(self, group: mx.distributed.Group | None = None) -> None:
         distributed.shard(self, group or mx.distributed.init())

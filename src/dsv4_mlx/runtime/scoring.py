@@ -90,6 +90,8 @@ def _logits(
     checkpoint: Checkpoint, text: Windows, dtype: mx.Dtype, backend: Backend
 ) -> Iterator[mx.array]:
     model, entries = build.skeleton(checkpoint, dtype=dtype, backend=backend)
+    build.attach_tables(model, checkpoint)
+    model.early_exit = "off"  # Every position is scored.
     entries = [entry for entry in entries if not entry.slot.path.startswith("mtp.")]
     try:
         if sum(map(memory.entry_bytes, entries)) > (1 - _WORKING_SHARE) * memory.capacity().nbytes:

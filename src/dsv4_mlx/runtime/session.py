@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
+from ..cache.images import keyed
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
@@ -100,6 +101,7 @@ class Session:
         min_p: float = 0.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        images: Sequence[Any] = (),
         progress: Progress | None = None,
         **chat: Any,
     ) -> Generator[Piece, None, None]:
@@ -113,12 +115,14 @@ class Session:
             temp, top_p, top_k, min_p: As in mlx-lm. A `temp` of 0 is greedy.
             seed: Makes sampling repeatable. By default it is drawn from `mx.random`.
             stop: Strings that end the reply and are left out of its text.
+            images: For V4.1: paths, bytes or PIL images. They open the last message, or take the
+                place of the image tokens in text or ids, or else follow the first token.
             progress: Called between chunks with how many of the prompt's new tokens have been read,
                 and how many there are. It may raise to cancel. By default, a bar on stderr.
             **chat: Options of the chat format, for a list of messages.
         """
-        tokens = prompts.encode(prompt, self.tokenizer, self.model.config, chat)
-        limit = self.model.config.max_position_embeddings - len(tokens)
+        encoded = prompts.encode(prompt, self.tokenizer, self.model.config, chat, images)
+        limit = self.model.config.max_position_embeddings - len(encoded.tokens)
         if max_tokens is not None:
             require_number("max_tokens", max_tokens, whole=True)
             limit = min(limit, max_tokens)
@@ -129,7 +133,7 @@ class Session:
             sampler = replace(sampler, seed=int(mx.random.randint(0, 2**31 - 1)))
         reply = Reply(self.tokenizer, stop, limit)
         self._cancel()
-        pieces = self._run(tokens, sampler, reply, progress)
+        pieces = self._run(encoded, sampler, reply, progress)
         self._running = weakref.ref(pieces)
         return pieces
 
@@ -200,13 +204,15 @@ class Session:
         return self._timeline
 
     def _run(
-        self, tokens: np.ndarray, sampler: Sampler, reply: Reply, progress: Progress | None
+        self, prompt: prompts.Encoded, sampler: Sampler, reply: Reply, progress: Progress | None
     ) -> Generator[Piece, None, None]:
         maybe_set_recommended_wired_limit()
         if self._drafter is not None and self._drafter.taps not in ((), self.model.taps):
             self.model.taps = self._drafter.taps
+        tokens, images = prompt
         # The last token is always read, since the cache holds no logits.
-        timeline = self._resume(tokens[:-1])
+        timeline = self._resume(keyed(tokens, images)[:-1])
+        timeline.show(images)
         stats = self.stats = Stats(len(tokens), timeline.length)
         piece = Piece("", [], "length")
         try:
@@ -245,11 +251,13 @@ class Session:
             if progress is None:
                 shown = stack.enter_context(bar("Reading the prompt", total, "tok"))
                 progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
+            self.model.expect(tokens[start:])
             for at in range(start, end, CHUNK):
                 progress(at - start, total)
                 traced = self._drafter is not None and end - at - CHUNK < trail_length(self.model)
                 timeline.prefill(self.model, tokens[at : min(at + CHUNK, end)], traced)
                 mx.clear_cache()
+            timeline.catch_up(self.model, self._drafter is not None)
             timeline.set_bookmark()
             progress(total, total)
 

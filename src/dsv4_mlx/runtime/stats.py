@@ -24,7 +24,8 @@ class Stats:
     def __str__(self) -> str:
         text = (
             f"{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached, the rest at "
-            f"{self.prefill_tps:.0f}/s), {self.generated_tokens} generated at {self.decode_tps:.1f}/s"
+            f"{self.prefill_tps:.0f}/s), {self.generated_tokens} generated at "
+            f"{self.decode_tps:.1f}/s"
         )
         if self.drafted:
             text += f", {self.accepted / self.drafted:.0%} of {self.drafted} drafts accepted"

@@ -12,6 +12,7 @@ import numpy as np
 from .. import cache as caches
 from ..cache import LayerCache
 from ..cache.history import History
+from ..cache.images import Image, keyed
 from ..cache.whole import histories_of
 from ..models import Model
 from ..ops.cursor import RING_SLACK
@@ -21,6 +22,7 @@ class Outline(NamedTuple):
     """What decides whether a timeline is of use, without its arrays."""
 
     tokens: np.ndarray
+    """With images `keyed`."""
     spans: Sequence[Sequence[int]]
     """First and last of each run of positions that it can go back to without recomputing.
 
@@ -129,7 +131,7 @@ class Timeline:
         spans = [(at, at) for at in history.snapshots]
         spans += [] if history.stale else [(history.floor, history.length)]
         spans += [(self.bookmark.floor, self.bookmark.length)] if self.bookmark else []
-        return Outline(history.tokens.read(), spans, history.alterations)
+        return Outline(keyed(history.tokens.read(), history.images), spans, history.alterations)
 
     def fork(self) -> Timeline:
         return replace(self, cache=caches.fork(self.cache))
@@ -142,12 +144,18 @@ class Timeline:
         if mark and mark.floor <= position <= mark.length:
             for entry, rings in zip(cache, mark.rings, strict=True):
                 entry.arrays |= rings
-            cache[0].histories, trail = (
-                (history._replace(floor=mark.floor, backlog=None),),
-                mark.trail,
-            )
+            cache[0].histories = (history._replace(floor=mark.floor, backlog=None),)
+            trail = mark.trail
         kept = mark if mark and mark.length <= position else None
         return Timeline(cache, trail.cut_to(position), kept)
+
+    def show(self, images: Sequence[Image]) -> None:
+        """Make these the images of the sequence. Those that it has read must be among them."""
+        if self.history.images:
+            self.cache[0].histories = (self.history._replace(images=tuple(images)),)
+        else:
+            for image in images:
+                caches.attach_image(self.cache, image)
 
     def set_bookmark(self) -> None:
         history = self.history
@@ -171,17 +179,26 @@ class Timeline:
 
     def prefill(self, model: Model, tokens: np.ndarray, traced: bool) -> None:
         """Read many tokens, and wait. Their logits are never computed."""
+        limit = trail_length(model)
+        if len(tokens) <= limit:
+            self.catch_up(model, traced)
         features = model.read(mx.array(tokens[None]), self.cache)[1]
-        if traced:
-            limit = trail_length(model)
+        # After an early exit they would cost a pass of the decoder, and `catch_up` gives them.
+        if traced and not self.history.backlog:
             self.trail = self.trail.plus(mx.contiguous(features[:, -limit:]), self.length, limit)
         del features
         self.wait()
 
+    def catch_up(self, model: Model, traced: bool) -> None:
+        """Finish what V4.1's early exit left, so that the rings hold the whole state."""
+        if (features := model.catch_up(self.cache)) is not None and traced:
+            self.trail = self.trail.plus(features, self.length, trail_length(model))
+
     def wait(self) -> None:
         """Compute all that is pending, since no other thread could."""
         arrays = [entry.arrays for entry in self.cache]
-        mx.eval(arrays, dict(self.history.snapshots), [part for part, _ in self.trail.parts])
+        history, trail = self.history, [part for part, _ in self.trail.parts]
+        mx.eval(arrays, dict(history.snapshots), trail, history.backlog and history.backlog.pieces)
 
 
 def trail_length(model: Model) -> int:

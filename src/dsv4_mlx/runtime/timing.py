@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from ..backend import Backend, Op, Size, Target
 from ..cache import Step
+from ..cache.history import History
 from ..models import Model
 from ..ops.matrix import Matrix
 
@@ -47,6 +48,7 @@ def ops_of(model: Model, target: Target, size: Size) -> dict[Op, Size]:
         entry.reserve(size.batch, size.context + size.tokens)
     tokens = mx.zeros((size.batch, size.tokens), mx.int32)
     step = Step.at(survey, tokens, [size.context] * size.batch, [size.tokens] * size.batch)
+    step.inputs = model.inputs(tokens, [History()] * size.batch)
     model.forward(step, cache)
     return survey.seen
 

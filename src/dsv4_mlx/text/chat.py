@@ -88,13 +88,12 @@ def pieces(
         reasoning_effort: `low`, `high` or `max`; for V4.1 also 1 to 100.
         drop_thinking: Leave out the reasoning of earlier turns. With tools it is always kept.
         add_generation_prompt: Open the assistant's turn, unless the last message is its own.
-        continue_final_message: Leave the last message, an assistant's, open.
+        continue_final_message: Leave the last message open.
     """
     style = releases.named(release)
     effort = style.effort_text(reasoning_effort)
     turns = read_turns(messages, tools, style)
-    if continue_final_message and turns[-1].role != "assistant":
-        raise Error("Only an assistant's message can be continued. End with one.")
+    add_generation_prompt = add_generation_prompt and not continue_final_message
     asked = [n for n, turn in enumerate(turns) if _asks(turn, n)]
     keep_all = not drop_thinking or any(turn.tools for turn in turns)
     kept_from = asked[-1] if asked and not keep_all else 0

@@ -35,11 +35,9 @@ class Picture(NamedTuple):
 
 def read_image(source: Any, config: VisionConfig, label: str = "The image") -> Picture:
     """`source` is a file's path or bytes, or a PIL image. Messages call the last two `label`."""
-    try:
-        from PIL import ImageOps
-    except ImportError:
-        raise Error("Images need Pillow. Run: pip install 'dsv4-mlx[vision]'") from None
-    image = _decode(source, label)
+    image = decode_image(source, label)
+    from PIL import ImageOps
+
     size = canvas_size(*image.size, config)
     if config.max_wh_ratio and image.width >= config.max_wh_ratio * image.height:
         image = image.resize(size)
@@ -80,9 +78,12 @@ def canvas_size(width: float, height: float, config: VisionConfig) -> tuple[int,
     return patch * across, patch * down
 
 
-def _decode(source: Any, label: str) -> Image:
+def decode_image(source: Any, label: str = "The image") -> Image:
     """Upright and in RGB. Of an animation, the first frame."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    try:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+    except ImportError:
+        raise Error("Images need Pillow. Run: pip install 'dsv4-mlx[vision]'") from None
 
     if isinstance(source, str | os.PathLike):
         label = source = os.path.expanduser(source)

@@ -11,8 +11,9 @@ import mlx.core as mx
 from ..cache import LayerCache, Step
 from ..config import Config
 from ..errors import Error
-from ..models import Model
+from ..models import Model, Model41, model_class
 from .checkpoint import Checkpoint
+from .engram import open_ngrams
 from .matching import Entry, has_mtp, match
 from .progress import byte_bar
 from .slots import slots_of
@@ -42,6 +43,10 @@ class LazyModel(Model):
             self.pending = None
 
 
+class LazyModel41(LazyModel, Model41):
+    pass
+
+
 def activation_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
     if dtype is None:
         return mx.bfloat16 if mx.default_device().type == mx.gpu else mx.float32
@@ -60,16 +65,25 @@ def with_draft_ratio(config: Config) -> Config:
 
 
 def skeleton(
-    checkpoint: Checkpoint, kind: type[Model] = Model, **options: Any
+    checkpoint: Checkpoint, lazy: bool = False, **options: Any
 ) -> tuple[Model, list[Entry]]:
     """A model of placeholders and what is to fill it, with every name, type and shape checked."""
     mtp = has_mtp(checkpoint.groups)
     config = with_draft_ratio(checkpoint.config) if mtp else checkpoint.config
+    kind = model_class(config)
+    if lazy:
+        kind = LazyModel41 if kind is Model41 else LazyModel
     model = kind(config, mtp=mtp, **options)
     try:
         return model, match(checkpoint.groups, slots_of(model), config)
     except Error as error:
         raise Error(f"{checkpoint}: {error}") from None
+
+
+def attach_tables(model: Model, checkpoint: Checkpoint) -> None:
+    """Give a V4.1 model its Engram tables. The files must be on this machine."""
+    folder, config = checkpoint.folder, checkpoint.config
+    model.ngrams = open_ngrams(folder, checkpoint.metadata, config, checkpoint.tables)
 
 
 def require_now(condition: mx.array, message: str) -> None:

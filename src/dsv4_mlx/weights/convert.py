@@ -19,7 +19,7 @@ from ..backend import Backend
 from ..errors import Error
 from ..ops.matrix import Affine, Matrix, Microscaled
 from . import importance
-from .build import activation_dtype, require_now, skeleton
+from .build import activation_dtype, attach_tables, require_now, skeleton
 from .checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint
 from .matching import Entry
 from .output import Output, check_destination, claim, shard_header
@@ -106,6 +106,7 @@ def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend
         todo = {name: shard for name, shard in shards.items() if not output.has(name, _size(shard))}
         needed, calibrated = sum(map(_size, todo.values())), bool(calibration and todo)
         if calibrated and not output.has(_IMPORTANCE):
+            attach_tables(model, checkpoint)
             output.require_space(needed + importance.nbytes_of(refitted))
             # On disk, since it runs to gigabytes and a resumed conversion needs it again.
             with output.create(_IMPORTANCE) as file, ZipFile(file, "w") as archive:

@@ -11,10 +11,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..config import Config
+from ..config_v41 import Config41
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter, draft_plan
-from ..models.dspark import DSpark, Settings
+from ..models.dspark import DSpark, DSpark41, Settings
 from ..models.mtp import MTP
 from . import build, memory
 from .checkpoint import Checkpoint
@@ -90,7 +91,7 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
             holder.mtp = [drafter := MTP(config, draft_plan(config))]
         else:
             stages = len({path.split(".")[1] for path in groups if path[:4] == "mtp."})
-            holder = drafter = DSpark(config, _settings(checkpoint.metadata, config), stages or 1)
+            holder = drafter = _dspark(checkpoint.metadata, config, stages or 1)
         entries = match(groups, slots_of(holder), config)
     except Error as error:
         raise Error(f"The drafter in {checkpoint} does not fit this model. {error}") from None
@@ -102,7 +103,14 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
     return drafter
 
 
-def _settings(metadata: Mapping[str, Any], config: Config) -> Settings:
+def _dspark(metadata: Mapping[str, Any], config: Config, stages: int) -> DSpark:
+    if isinstance(config, Config41):
+        settings = _settings({**metadata, **metadata.get("text_config", {})}, config, first=1)
+        return DSpark41(config, settings, stages)
+    return DSpark(config, _settings(metadata, config, first=0), stages)
+
+
+def _settings(metadata: Mapping[str, Any], config: Config, first: int) -> Settings:
     def refusal(key: str, wanted: str) -> Error:
         found = metadata.get(f"dspark_{key}")
         return Error(
@@ -118,10 +126,10 @@ def _settings(metadata: Mapping[str, Any], config: Config) -> Settings:
     layers, count = metadata.get("dspark_target_layer_ids"), config.num_hidden_layers
     if not (
         isinstance(layers, list)
-        and all(type(layer) is int and 0 <= layer < count for layer in layers)
+        and all(type(layer) is int and first <= layer < count for layer in layers)
         and 0 < len(layers) == len(set(layers))
     ):
-        raise refusal("target_layer_ids", f"a list of different layers below {count}")
+        raise refusal("target_layer_ids", f"a list of different layers from {first} to {count - 1}")
     return Settings(
         number("block_size", 1, _MAX_BLOCK),
         number("noise_token_id", 0, config.vocab_size - 1),

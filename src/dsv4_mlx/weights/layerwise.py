@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import mlx.core as mx
 
 from ..cache import LayerCache, Step
+from ..cache.history import History
 from ..layers.block import Block
-from ..layers.linear import look_up, project
+from ..layers.linear import project
 from ..models import Model
 from ..ops.hyper_mix import Streams
+from ..ops.index_scores import KEY_BLOCK
 from .build import require_now
 from .matching import Entry
 from .progress import bar
@@ -35,18 +37,18 @@ class Layerwise:
     ) -> list[Streams]:
         """What the last layer gives for each window, read from position 0."""
         model = self._model
-        tokens = [mx.array([window], mx.int32) for window in windows]
+        steps = [Step.at(model.backend, mx.array([w], mx.int32), [0], [len(w)]) for w in windows]
+        for step in steps:
+            step.inputs = model.inputs(step.tokens, [History()])
         with self._loaded("embed"):
-            rows = [look_up(model.embed, ids, model.dtype)[:, :, None] for ids in tokens]
-            states = [Streams.of(mx.repeat(x, model.config.hc_mult, axis=2)) for x in rows]
+            states = [model.embedded(step) for step in steps]
             mx.eval(states)
         with bar(title, len(model.layers) * len(windows), " passes") as progress:
             for number, layer in enumerate(model.layers):
                 with self._loaded(f"layers.{number}."), watch(number, layer):
-                    for n, ids in enumerate(tokens):
+                    for n, step in enumerate(steps):
                         cache = LayerCache(model.layout(layer))
-                        cache.reserve(1, ids.size)
-                        step = Step.at(model.backend, ids, [0], [ids.size])
+                        cache.reserve(1, step.tokens.size, growth=4 * KEY_BLOCK)
                         states[n] = layer(states[n], step, cache)
                         mx.eval(states[n])
                         progress.update()

@@ -75,6 +75,8 @@ _RULES = [
         "o_b_proj": "wo_b",
         "sinks": "attn_sink",
         "e_score_correction_bias": "bias",
+        r"markov_head\.embed": "markov_head.markov_w1",
+        r"markov_head\.head": "markov_head.markov_w2",
         "switch_mlp": "experts",
         "gate_proj": "w1",
         "up_proj": "w3",

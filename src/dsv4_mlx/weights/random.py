@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 
 import mlx.core as mx
+import numpy as np
 
 from ..backend import Backend, open_backend
 from ..config import Config
 from ..errors import Error
-from ..models import Model
+from ..models import Model, model_class
+from ..models.ngrams import NGrams, Plane
 from ..ops.blocks import BLOCK_FORMATS
 from ..ops.examples import Draw
 from ..ops.matrix import Dense, Matrix, Microscaled, WeightFormat, random_matrix
 from . import memory
 from .build import activation_dtype
+from .engram import engram_of
 from .presets import PRESETS
 from .progress import byte_bar
 from .slots import Slot, slots_of
@@ -24,17 +27,18 @@ LAYOUTS: dict[str, dict[str, WeightFormat]] = {
     "q2": {
         r"\.experts\.w2": BLOCK_FORMATS["Q2_K"],
         r"\.experts\.": BLOCK_FORMATS["IQ2_XXS"],
-        r"embed|compressor|indexer|gate|fn$": Dense(mx.float16),
+        r"embed|compressor|indexer|gate|fn$|^vision|^aligner": Dense(mx.float16),
         r"": BLOCK_FORMATS["Q8_0"],
     },
     "release": {
         r"\.experts\.": Microscaled(4),
         r"fn$": Dense(mx.float32),
-        r"embed|head|compressor|weights_proj|gate": Dense(mx.bfloat16),
+        r"embed|head|compressor|weights_proj|gate|\.wk$|^vision|^aligner": Dense(mx.bfloat16),
         r"": Microscaled(8),
     },
 }
 
+_TABLE_ROWS = 1 << 16
 _SLAB = 32
 """Experts drawn at a time. Drawing takes several times the memory of what it draws."""
 
@@ -48,7 +52,7 @@ def random_model(
     backend: str | Backend = "auto",
     lazy: bool = False,
 ) -> Model:
-    """`flash`, `pro` or any config, in the types of ds4's `q2` GGUF or of DeepSeek's `release`.
+    """A preset or any config, in the types of ds4's `q2` GGUF or of DeepSeek's `release`.
 
     With `share_experts` every layer has the same routed experts: a token reads as many bytes, and
     the model is a fraction of the size. With `lazy` nothing is evaluated.
@@ -60,7 +64,8 @@ def random_model(
             f"Choose {' or '.join(PRESETS)}, in {' or '.join(LAYOUTS)}."
         )
     backend = backend if isinstance(backend, Backend) else open_backend(backend)
-    model, draw = Model(config, dtype=activation_dtype(dtype), backend=backend), Draw()
+    model = model_class(config)(config, dtype=activation_dtype(dtype), backend=backend)
+    model.ngrams, draw = random_ngrams(config), Draw()
     slabs: dict[str, list[Matrix]] = {}
     matrices: dict[str, Matrix] = {}
     for slot in slots_of(model):
@@ -85,6 +90,20 @@ def random_model(
     return model
 
 
+def random_ngrams(config: Config) -> NGrams | None:
+    """Small tables in memory, so a timing leaves out the disk. Row numbers wrap around."""
+    if (engram := engram_of(config)) is None:
+        return None
+    random, tables = np.random.default_rng(0), []
+    for _ in engram.layer_ids:
+        # FP8 codes of either sign below 2, and scales of 1.
+        rows = random.integers(0, 256, (_TABLE_ROWS, engram.row_bytes), np.uint8) & 0xBF
+        rows[:, engram.head_dim :] = 127
+        tables.append([Plane(rows)])
+    classes = [token % engram.compressed_vocab_size for token in range(config.vocab_size)]
+    return NGrams(engram, lambda: classes, tables)
+
+
 def _draw(slot: Slot, config: Config, formats: dict[str, WeightFormat], draw: Draw) -> list[Matrix]:
     """The slot's values, in pieces along the first axis."""
     count, *rest = slot.shape
@@ -96,7 +115,7 @@ def _draw(slot: Slot, config: Config, formats: dict[str, WeightFormat], draw: Dr
         ) % experts
     elif slot.path.endswith("norm") or slot.key == "scale":
         array = draw.gains(count)
-    elif not rest or slot.key == "ape":
+    elif not rest or slot.key in ("ape", "q_weight", "k_weight"):
         # A larger router bias would send every token to the same few experts.
         array = draw.normal(*slot.shape, std=0.01 if slot.key == "bias" else 0.5)
     else:

@@ -11,7 +11,6 @@ import mlx.core as mx
 from . import memory
 from .build import skeleton
 from .checkpoint import FORMAT_KEY, Checkpoint
-from .engram import engram_of
 from .matching import Entry
 from .names import VISION
 from .presets import variant_of
@@ -32,7 +31,6 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
     spare = room.nbytes - weights - fixed
     longest = min(config.max_position_embeddings, spare / per_token if per_token else math.inf)
     dspark = any(path.startswith("mtp.") for path in checkpoint.groups)
-    engram = engram_of(config)
     return {
         "model": str(checkpoint),
         "variant": variant_of(config),
@@ -49,9 +47,9 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
                 "compresses": plan.compresses,
                 "indexed": plan.indexed,
                 "router": "hash" if plan.hashed else "score",
-                "engram": engram is not None and number in engram.layer_ids,
+                "engram": plan.engram,
             }
-            for number, plan in enumerate(config.plans)
+            for plan in config.plans
         ],
         "types": {part: dict(sizes.most_common()) for part, sizes in types.items()},
         "file_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors),
