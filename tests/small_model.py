@@ -1,11 +1,13 @@
-"""A dense float32 model with one layer of each kind, small enough for thousands of calls."""
+"""Dense float32 models with one layer of each kind, small enough for thousands of calls."""
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
 from dsv4_mlx.config import Config
-from dsv4_mlx.models import Model
+from dsv4_mlx.models import model_class
+from dsv4_mlx.weights.build import with_draft_ratio
+from dsv4_mlx.weights.random import random_ngrams
 
 SETTINGS = {
     "vocab_size": 64,
@@ -28,8 +30,36 @@ SETTINGS = {
 }
 
 
-def small_model(round_trips=False, dtype=mx.float32, **settings):
-    model = Model(Config.from_dict(SETTINGS | settings), round_trips=round_trips, dtype=dtype)
+# A short window, so that short prompts are longer than the decoder's reach of 3 * 23 + 1 tokens.
+SETTINGS_41 = SETTINGS | {
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 5,
+    "sliding_window": 24,
+    "compress_ratios": [2, 2, 1, 1, 1],
+    "kv_source_layer_ids": [0, 2],
+    "index_source_layer_ids": [0, 2, 4],
+    "candidate_source_layer_id": 2,
+    "candidate_topk_blocks": 8,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [1],
+    "engram_num_embeddings": [1000],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 100,
+    "engram_n_heads": 2,
+    "engram_head_dim": 64,
+    "engram_compressed_vocab_size": 50,
+}
+
+
+def small_model_41(round_trips=False, dtype=mx.float32, **settings):
+    return small_model(round_trips, dtype, **SETTINGS_41 | settings)
+
+
+def small_model(round_trips=False, dtype=mx.float32, mtp=False, **settings):
+    config = Config.from_dict(SETTINGS | settings)
+    config = with_draft_ratio(config) if mtp else config
+    model = model_class(config)(config, round_trips=round_trips, dtype=dtype, mtp=mtp)
+    model.ngrams = random_ngrams(config)
     random = np.random.RandomState(0)
     weights = []
     for name, array in sorted(tree_flatten(model.parameters())):

@@ -114,12 +114,12 @@ def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, mon
     def trace_once(step):
         seen = set()
 
-        def call(tokens, cursor, arrays, closing):
+        def call(tokens, cursor, arrays, inputs, closing):
             key = (closing, str([[a.shape for a in held.values()] for held in arrays]))
             if key not in seen:
                 seen.add(key)
                 traces.append(int(cursor[0][0, 0]))
-            return step(tokens, cursor, arrays, closing)
+            return step(tokens, cursor, arrays, inputs, closing)
 
         return call
 

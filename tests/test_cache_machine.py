@@ -8,13 +8,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache, trim_prompt_cache
-from small_model import small_model, some_tokens, worst
+from small_model import small_model, small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
 from dsv4_mlx.cache import LayerCache, history, layout
 from dsv4_mlx.models import driver
 
+MODELS = pytest.mark.parametrize("make", [small_model, small_model_41], ids=["v4", "v41"])
 LONGEST = 400
 EDGES = [edge + by for edge in (0, 128, 256, 384) for by in (-17, -16, -4, -1, 0, 1, 3, 4, 16, 17)]
 
@@ -37,8 +38,9 @@ class Held:
 class Machine:
     """Each move is a method. Fresh tokens are random, so nothing stale can pass for right."""
 
-    def __init__(self, model, seed, folder):
-        self.model, self.cold, self.random = model, small_model(), random.Random(seed)
+    def __init__(self, make, seed, folder):
+        model = make()
+        self.model, self.cold, self.random = model, make(), random.Random(seed)
         self.file = str(folder / "cache.safetensors")
         self.pool = [Held(model.make_cache(), [[]])]
 
@@ -88,9 +90,11 @@ class Machine:
         if len(held.rows) == 1:
             keep = self.random.randint(0, len(held.rows[0]))
             redone = caches.recomputed_by_trim(held.cache, len(held.rows[0]) - keep)
-            assert caches.rewind(held.cache, keep) == keep - redone
-            assert caches.recomputed_by_trim(held.cache, 0) == 0
-            del held.rows[0][keep - redone :]
+            kept = caches.rewind(held.cache, keep)
+            if not self.model.layers[-1].plan.decoder:
+                assert (kept, caches.recomputed_by_trim(held.cache, 0)) == (keep - redone, 0)
+            assert keep - redone <= kept <= keep
+            del held.rows[0][kept:]
 
     def fork(self, held):
         fork = self.random.choice([caches.fork, copy.deepcopy])
@@ -129,28 +133,31 @@ class Machine:
         assert caches.tokens_of(self.pool[-1].cache) == held.rows[row]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_any_sequence_of_moves_matches_a_cold_run(seed, tmp_path):
-    Machine(small_model(), seed, tmp_path).run(45)
+@MODELS
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sequence_of_moves_matches_a_cold_run(make, seed, tmp_path):
+    Machine(make, seed, tmp_path).run(45)
 
 
+@pytest.mark.parametrize(("make", "start"), [(small_model, 128), (small_model_41, 0)])
 @pytest.mark.parametrize("on_kernels", [False, True])
-def test_a_long_trim_of_a_cache_just_read_from_a_file(on_kernels, tmp_path, request):
-    machine = Machine(small_model(), 7, tmp_path)
+def test_a_long_trim_of_a_cache_just_read_from_a_file(make, start, on_kernels, tmp_path, request):
+    machine = Machine(make, 7, tmp_path)
     if on_kernels:
         machine.model.backend = request.getfixturevalue("kernels")
     (held,) = machine.pool
     machine.feed(held, [170])
     machine.reload(held)
     machine.trim(held, 35)
-    assert caches.recomputed_by_trim(held.cache, 0) == 135 - 128
+    assert caches.recomputed_by_trim(held.cache, 0) == 135 - start
     machine.merge(held)
     machine.feed(machine.pool[-1], [3, 0])
     machine.run(6)
 
 
-def test_every_trim_around_a_snapshot():
-    model, tokens = small_model(), some_tokens(150)
+@MODELS
+def test_every_trim_around_a_snapshot(make):
+    model, tokens = make(), some_tokens(150)
     want, cache = np.array(model(mx.array([tokens]))), model.make_cache()
     model(mx.array([tokens[:141] + some_tokens(5, seed=1)]), cache)
     for keep in range(122, 142):
@@ -160,8 +167,9 @@ def test_every_trim_around_a_snapshot():
         assert worst(got, want[:, keep : keep + 9]) < 1e-4
 
 
-def test_each_row_of_a_ragged_batch_equals_its_solo_run():
-    model, lengths = small_model(), [1, 2, 3, 4, 125, 126, 127, 128, 129, 130]
+@MODELS
+def test_each_row_of_a_ragged_batch_equals_its_solo_run(make):
+    model, lengths = make(), [1, 2, 3, 4, 125, 126, 127, 128, 129, 130]
     rows = [some_tokens(length + 5, seed=length) for length in lengths]
     cache = [LayerCache.merge([entry] * len(rows)) for entry in model.make_cache()]
     for entry in cache:

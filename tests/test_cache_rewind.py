@@ -90,7 +90,7 @@ def test_compiled_steps_snapshot_trim_and_batch(model, monkeypatch):
     logits, features = model.read(mx.array(rows))
     cache, starts = cache_of(model, rows[0][:121], rows[1][:126]), np.array([121, 126])
     # The CPU would spend a minute building fused kernels.
-    monkeypatch.setattr(compiled.mx, "compile", lambda step, inputs: step)
+    monkeypatch.setattr(compiled.mx, "compile", lambda step: step)
     model.backend = References(targets.CUDA)
     for count, back in [(1, 0), (4, 2), (3, 3), (4, 0), (1, 0), *[(4, 0)] * 6, (4, 25), (2, 0)]:
         index = mx.arange(2)[:, None], mx.array(starts[:, None] + np.arange(count))

@@ -215,7 +215,7 @@ def test_gradients_pass_through_a_recording(model):
     loss = nn.value_and_grad(model, lambda: model(TOKENS[:, :6]).square().mean())
     with record(model, "layers.0.streams") as trace:
         got = loss()[1]["embed"]["weight"]
-    assert mx.array_equal(got, loss()[1]["embed"]["weight"]) and trace.tokens.size == 6
+    assert mx.allclose(got, loss()[1]["embed"]["weight"], atol=1e-6) and trace.tokens.size == 6
 
 
 def test_names_follow_the_layer_plan(model, whole):

@@ -1,5 +1,6 @@
 """The model's tokens as reasoning, text and tool calls, however they are split."""
 
+import itertools
 import json
 import random
 import re
@@ -45,7 +46,7 @@ def splits(text):
     yield [n for unit in units for n in (ids_of if len(unit) > 1 else byte_ids)(unit)]
     for _ in range(3):
         cuts = [0, *sorted(rng.sample(range(len(units)), len(units) // 4)), len(units)]
-        spans = zip(cuts, cuts[1:], strict=False)
+        spans = itertools.pairwise(cuts)
         yield [n for start, end in spans for n in ids_of("".join(units[start:end]))]
 
 

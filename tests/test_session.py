@@ -203,8 +203,11 @@ def test_misuse_is_refused_at_the_call(model, tokenizer):
 @pytest.mark.parametrize("size", [1, 3, 100])
 @pytest.mark.parametrize(
     ("stop", "text", "found"),
-    [((), " naïve 北京 END. ENDED", None), (["ENDED", "x"], " naïve 北京 END. ", "ENDED")]
-    + [(["京 E", "北京 END"], " naïve 北", "京 E")],
+    [
+        ((), " naïve 北京 END. ENDED", None),
+        (["ENDED", "x"], " naïve 北京 END. ", "ENDED"),
+        (["京 E", "北京 END"], " naïve 北", "京 E"),
+    ],
 )
 def test_text_is_the_same_however_tokens_arrive(tokenizer, size, stop, text, found):
     tokens = tokenizer.encode(" naïve 北京 END. ENDED", add_special_tokens=False)

@@ -243,7 +243,8 @@ warnings.simplefilter("error", CacheWarning)
 model, folder, budget = small_model(), sys.argv[1], int(sys.argv[2])
 print(flush=True)
 for n in range(16):
-    Session(model, None, folder, cache_bytes=budget).generate([n % 4, *some_tokens(30)], max_tokens=1)
+    session = Session(model, None, folder, cache_bytes=budget)
+    session.generate([n % 4, *some_tokens(30)], max_tokens=1)
 print(flush=True)
 input()
 

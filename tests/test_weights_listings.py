@@ -12,13 +12,14 @@ import dsv4_mlx
 from dsv4_mlx.cli import main
 from dsv4_mlx.models import Model
 from dsv4_mlx.weights.names import place_of
-from dsv4_mlx.weights.presets import FLASH
+from dsv4_mlx.weights.presets import FLASH, V41
 from dsv4_mlx.weights.slots import slots_of
 
 FOLDERS = {
     "official-v4-flash": "v4-flash",
     "official-v4-flash-0731": "v4-flash-0731",
     "official-v4-pro": "v4-pro",
+    "official-v41-flash-text": "v41-flash",
     "mlx-community-4bit": "mlx-community-4bit",
     "mlx-community-2bit-dq": "mlx-community-2bit-dq",
 }
@@ -28,6 +29,7 @@ GGUFS = [
     "gguf-ds4-flash-q4",
     "gguf-ds4-flash-mxfp4",
     "gguf-ds4-pro-q2",
+    "gguf-ds4-v41-q2",
     "gguf-llamacpp-flash-0731-mxfp4",
     "gguf-unsloth-flash-ud-q2_k_xl",
 ]
@@ -72,6 +74,8 @@ def test_every_listing_loads_lazily_in_10_seconds_and_1_gb(shared_dir, scratch, 
         assert seconds < 10, name
         # The weights stay as small as they are stored. DSpark's 11 GB are left out.
         stored = 156e9 if name.endswith("0731") else hollow.manifest(formats, name)["tensor_bytes"]
+        # So are the 203 GB of Engram tables.
+        stored -= 264 * sum(V41.engram.num_embeddings) * ("v41" in name)
         assert nbytes == pytest.approx(stored, rel=0.003), name
 
 

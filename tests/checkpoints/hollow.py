@@ -58,6 +58,10 @@ def write_gguf(formats, name, path):
     family = "gguf-ds4-flash-q2" if "ds4" in name else "gguf-llamacpp-flash-0731-mxfp4"
     typed = manifest(formats, family)["metadata"] | manifest(formats, name).get("metadata", {})
     metadata = {key: value for key, (_, value) in typed.items() if not isinstance(value, dict)}
+    if "v41" in name:
+        config = (formats / "configs" / "v41-flash" / "config.json").read_text()
+        metadata = {k: v for k, v in metadata.items() if not k.startswith("deepseek4.")}
+        metadata |= {"deepseek41.config": config, "general.alignment": 32}
     if "pro" in name:
         config = json.loads((formats / "configs" / "v4-pro" / "config.json").read_bytes())
         metadata |= {f"deepseek4.{key}": config[source] for key, source in PRO_KEYS.items()}
