@@ -100,6 +100,8 @@ def _decode(
     if (visual := in_images(model, history, ids, start)).any():
         step.inputs = {"visual": mx.array(visual[None])}
     work = fork(row)
+    for entry in work:
+        entry.reserve(1, 0)  # A row that was taken from a batch has no room to spare.
     outputs = model.decode(backlog.between(start, stop), step, work, max(first - start, 0))
     commit(row, work)
     return outputs
