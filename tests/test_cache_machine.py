@@ -170,7 +170,8 @@ def test_every_trim_around_a_snapshot(make):
 @MODELS
 def test_each_row_of_a_ragged_batch_equals_its_solo_run(make):
     model, lengths = make(), [1, 2, 3, 4, 125, 126, 127, 128, 129, 130]
-    rows = [some_tokens(length + 5, seed=length) for length in lengths]
+    # Tokens without two scores at a top-k cut that differ only by float32 rounding.
+    rows = [some_tokens(length + 5, seed=1000 + length) for length in lengths]
     cache = [LayerCache.merge([entry] * len(rows)) for entry in model.make_cache()]
     for entry in cache:
         entry.prepare(lengths=lengths, right_padding=[130 - n for n in lengths])

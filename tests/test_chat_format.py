@@ -156,6 +156,8 @@ def test_apply_chat_template_takes_the_usual_options():
     whole = f"{start}{ASSISTANT}{THINK}Dry air.{END_THINK}No."
     assert apply([QUESTION, ANSWER], tokenize=False) == whole + EOS
     assert apply([QUESTION, ANSWER], tokenize=False, continue_final_message=True) == whole
+    question = apply([QUESTION], tokenize=False, continue_final_message=True)
+    assert question.endswith(QUESTION["content"])
 
 
 def test_an_image_is_one_placeholder_and_half_a_character_is_replaced():
@@ -181,7 +183,6 @@ def test_an_image_is_one_placeholder_and_half_a_character_is_replaced():
         ([QUESTION], {"tools": [{"name": "f", "parameters": {1j}}]}, "as JSON"),
         ([QUESTION], {"reasoning_effort": 50}, "Use low, high, max"),
         ([QUESTION], {"release": "v3"}, "not a chat format"),
-        ([QUESTION], {"continue_final_message": True}, "an assistant's"),
         ([QUESTION], {"thinkng": True}, "spelling"),
     ],
 )

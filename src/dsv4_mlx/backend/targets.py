@@ -61,7 +61,8 @@ class Target:
         `resident` asks the compiler to leave registers for that many threadgroups on a core.
         """
         macros = tuple((defines or {}).items())
-        key = (name, tuple(inputs), tuple(outputs), macros, simds, resident)
+        types = (*(x.dtype for x in inputs.values()), *(dtype for _, dtype in outputs.values()))
+        key = (name, tuple(inputs), tuple(outputs), types, macros, simds, resident)
         if key not in self._built:
             self._built[key] = self._build(*key)
         return self._built[key](
@@ -78,6 +79,7 @@ class Target:
         name: str,
         inputs: tuple[str, ...],
         outputs: tuple[str, ...],
+        types: tuple[mx.Dtype, ...],
         macros: tuple[tuple[str, str | float], ...],
         simds: int,
         resident: int,
@@ -95,8 +97,9 @@ class Target:
             header += f"__launch_bounds__({simds * SIMD}, {resident})\n"
             header, body = sources.by_reference(header), sources.by_reference(body)
         build = self.builder or getattr(mx.fast, f"{self.platform}_kernel")
-        # MLX tells kernels apart by name, and macros are not part of the name that it makes.
-        unique = f"dsv4_{name}_{zlib.crc32((header + body).encode()):08x}"
+        # MLX tells kernels apart by name. The name that it makes leaves out the macros and, on
+        # CUDA, the types of the arguments.
+        unique = f"dsv4_{name}_{zlib.crc32(f'{header}{body}{types}'.encode()):08x}"
         kernel: Callable[..., list[mx.array]] = build(
             name=unique,
             input_names=list(inputs),

@@ -28,6 +28,11 @@ def on_kernel(backend: Backend, matrix: Matrix, dtype: mx.Dtype, result: mx.Dtyp
     return not (backend.target.tuned_matmuls and _native(matrix, dtype, result))
 
 
+def _on_kernel(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> bool:
+    # A matrix that is narrower than one tile is too small to merit a kernel.
+    return x.shape[-1] >= 128 and on_kernel(backend, matrix, x.dtype, result)
+
+
 def _native(matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
     # A float32 result is asked for where rounding would change a choice or a pooled row. MLX gives
     # one only by widening the weights on every call, which quantised ones do not merit.
@@ -47,7 +52,7 @@ def project(
     fused = [
         n
         for n, (matrix, result) in enumerate(zip(matrices, results, strict=True))
-        if tokens <= MAX_TOKENS and on_kernel(backend, matrix, x.dtype, result)
+        if tokens <= MAX_TOKENS and _on_kernel(backend, x, matrix, result)
     ]
     done: dict[int, mx.array] = {}
     if fused:
@@ -64,7 +69,7 @@ def project(
 
 
 def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> mx.array:
-    if not on_kernel(backend, matrix, x.dtype, result):
+    if not _on_kernel(backend, x, matrix, result):
         native = _native(matrix, x.dtype, result) and _worth_native(math.prod(x.shape[:-1]))
         return (native_product if native else exact_product)(x, matrix).astype(result)
     if _dequantize_first(x, result):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import cache as cache_calls
 from typing import Any
 
 import mlx.core as mx
@@ -12,26 +13,33 @@ from ..cache import LayerCache
 from ..errors import Error
 from ..models import Model
 from ..ops.examples import Draw
+from ..ops.rows import RowFormat
 
 DECODE_STEPS = 64
 _CHUNK = 2048
 """mlx-lm's default prefill step."""
-_POOL = 4096
-"""A filled cache repeats this many random rows."""
+_SLAB = 16384
+"""Random rows that are drawn at a time."""
 
 
 def filled_cache(model: Model, tokens: int, batch: int = 1) -> list[LayerCache]:
     """A cache that stands at `tokens`, with random rows. It is good for timing and nothing else."""
-    cache, draw = model.make_cache(), Draw()
+    cache, drawn = model.make_cache(), cache_calls(_random_rows)
     for entry in cache:
         entry.reserve(batch, tokens)
         entry.advance([tokens] * batch)
         for name, rows in entry.layout.buffers.items():
-            count = entry.arrays[name].shape[1]
-            pool = draw.rows(rows, batch, min(count, _POOL))
-            entry.arrays[name] = pool[:, draw.integers(0, max(pool.shape[1], 1), count)]
+            entry.arrays[name] = entry.arrays[name] + drawn(rows, *entry.arrays[name].shape[:2])
         mx.eval(entry.arrays)
     return cache
+
+
+def _random_rows(rows: RowFormat, batch: int, count: int) -> mx.array:
+    draw, slabs = Draw(), []
+    for start in range(0, count, _SLAB):
+        slabs.append(draw.rows(rows, batch, min(_SLAB, count - start)))
+        mx.eval(slabs[-1])
+    return mx.concatenate(slabs, axis=1)
 
 
 def _generate(
