@@ -123,7 +123,8 @@ def test_speculation_with_a_draft_model_changes_no_token(drafts):
 
 
 def test_the_commands_cache_a_prompt_and_draft(folder, loaded, tmp_path, capsys):
-    prompt = loaded[1].apply_chat_template([{"role": "user", "content": TEXT}])
+    messages = [{"role": "user", "content": TEXT}]
+    prompt = loaded[1].apply_chat_template(messages, add_generation_prompt=True)
     want = mlx_lm.generate(*loaded, prompt, max_tokens=5) + "\n"
     file, options = tmp_path / "prompt.safetensors", ["--max-tokens", 5, "--verbose", "false"]
     first, rest = TEXT[:140], TEXT[140:]
