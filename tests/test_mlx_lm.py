@@ -127,7 +127,7 @@ def test_the_commands_cache_a_prompt_and_draft(folder, loaded, tmp_path, capsys)
     prompt = loaded[1].apply_chat_template(messages, add_generation_prompt=True)
     want = mlx_lm.generate(*loaded, prompt, max_tokens=5) + "\n"
     file, options = tmp_path / "prompt.safetensors", ["--max-tokens", 5, "--verbose", "false"]
-    first, rest = TEXT[:140], TEXT[140:]
+    first, rest = TEXT[:138], TEXT[138:]  # Between words.
     command(
         capsys, "cache_prompt", "--model", folder, "--prompt", first, "--prompt-cache-file", file
     )
