@@ -100,6 +100,17 @@ def test_every_kernel_that_a_model_launches_was_checked_first(model, fresh_targe
     assert len(launched[False]) > 30
 
 
+def test_kernels_that_differ_only_in_an_argument_s_type_have_their_own_names(tmp_path, monkeypatch):
+    """MLX's CUDA backend would otherwise run the first on the second's arguments."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    names = []
+    target = replace(targets.CUDA, builder=lambda name, **_: names.append(name) or dict, _built={})
+    for dtype in (mx.float32, mx.bfloat16):
+        outputs = {"out": ((8,), dtype)}
+        target.launch("route", {"x": mx.zeros(8)}, outputs, groups=(1, 1, 1), simds=1, template={})
+    assert len(set(names)) == 2
+
+
 class References(Backend):
     """Takes the decisions of a GPU backend, compiling included, but runs the references."""
 

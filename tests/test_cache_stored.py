@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
-from small_model import small_model, some_tokens, worst
+from small_model import small_model, small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
@@ -42,6 +42,15 @@ def test_a_file_of_version_1_still_loads_and_rewinds(model, keep):
     want = model(mx.array([[*ROW[:keep], 1, 2, 3]]))[:, keep:]
     # Another machine may round a few stored values to the neighbouring FP8 code.
     assert worst(model(mx.array([[1, 2, 3]]), cache), want) < 1e-2
+
+
+@pytest.mark.parametrize("keep", [146, 131, 100])
+def test_a_v41_file_of_version_1_still_loads_and_rewinds(model, keep):
+    model = small_model_41(sliding_window=8)
+    cache = load_prompt_cache(str(SAMPLE.with_stem("cache-v1-v41")))
+    caches.trim(cache, len(ROW) - keep)
+    want = model(mx.array([[*ROW[:keep], 1, 2, 3]]))[:, keep:]
+    assert worst(model(mx.array([[1, 2, 3]]), cache), want) < 1e-4
 
 
 def test_version_1_is_what_is_written(cache, tmp_path):
