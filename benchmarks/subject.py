@@ -9,13 +9,14 @@ import mlx.core as mx
 import dsv4_mlx
 from dsv4_mlx.cli.options import add_model_options, load_options
 from dsv4_mlx.models import Model
+from dsv4_mlx.weights.presets import PRESETS
 from dsv4_mlx.weights.random import random_model
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add_model_options(parser)
-    parser.add_argument("--random", choices=["flash", "pro"], help="random weights at full size")
+    parser.add_argument("--random", choices=list(PRESETS), help="random weights at full size")
     parser.add_argument("--layout", choices=["q2", "release"], default="q2", help="for --random")
     parser.add_argument(
         "--share-experts",

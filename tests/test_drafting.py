@@ -74,21 +74,21 @@ class Scripted:
 
 
 @pytest.mark.parametrize("make", [small_model, small_model_41], ids=["v4", "v41"])
-@pytest.mark.parametrize("right", range(BLOCK + 1))
-def test_every_accept_count_at_every_alignment(make, right, monkeypatch):
+@pytest.mark.parametrize("at", range(122, 130))
+def test_every_accept_count_at_every_alignment(make, at, monkeypatch):
     """The first block starts at each position from 122 to 129, so across every kind of edge."""
     monkeypatch.setattr(Pacer, "worth", lambda *_: BLOCK)
-    model, prompt = make(), some_tokens(120)
+    model, prompt = make(), some_tokens(at - 1)
     start = dsv4_mlx.Session(model, None)
-    truth = prompt + reply_to(start.fork(), prompt, 24)
     reply_to(start, prompt, 0)
+    plain = start.fork()
+    truth = prompt + reply_to(plain, prompt, 8) + some_tokens(BLOCK)
     want = np.array(model(mx.array([truth])))
-    for at in range(122, 130):
-        session, plain = start.fork(), start.fork()
+    for right in range(BLOCK + 1):
+        session = start.fork()
         session._drafter = Scripted(session, truth, [right, *[2] * 9])
-        assert reply_to(session, truth[: at - 1], 8) == truth[at - 1 :][:8]
+        assert reply_to(session, prompt, 8) == truth[at - 1 :][:8]
         assert session._drafter.seen[0] == (at, right) and session.stats.accepted >= right
-        reply_to(plain, truth[: at - 1], 8)
         ours, theirs = (caches.to_arrays(each._timeline.cache)[0] for each in (session, plain))
         for name in (name for name in theirs if name.endswith(("rows", "keys"))):
             if "open" not in name:

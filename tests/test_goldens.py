@@ -57,8 +57,10 @@ def test_prefill_then_decode(golden, name, run, backend, record_property):
     model, tokens = load(case, run, backend), mx.array(case.arrays["tokens"])[None]
     cache, prefill = model.make_cache(), case.case["prefill"]
     logits = [model(tokens[:, :prefill], cache)]
-    for at in range(prefill, tokens.shape[1]):
-        logits.append(model(tokens[:, at : at + 1], cache))
+    # The references have no separate path for one token, and the unrounded run checks that size.
+    size = 5 if backend.target is None and model.round_trips else 1
+    for at in range(prefill, tokens.shape[1], size):
+        logits.append(model(tokens[:, at : at + size], cache))
         mx.eval(logits[-1])
     got = mx.concatenate(logits, axis=1)[0, mx.array(case.arrays["positions"])]
     error = errors(got, case.arrays["logits" if RUNS[run][1] else "logits_unrounded"])

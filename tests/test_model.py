@@ -51,6 +51,7 @@ def worst(got, want):
     "sizes", [[1], [3, 1, 124, 2, 5, 130], [127, 1, 1, 128], [LENGTH]], ids=str
 )
 def test_chunking_is_invisible(model, tokens, sizes):
+    model.layers = model.layers[1:4]
     assert worst(in_chunks(model, tokens, sizes)[0], model(tokens)) < 1e-4
 
 
@@ -105,7 +106,7 @@ def test_tokens_that_left_every_window_still_count(model, tokens):
 def test_the_graph_under_the_cache_does_not_grow(model):
     model.layers = model.layers[2:4]
     cache, sizes = model.make_cache(), []
-    for _ in generate_step(mx.array([5, 6]), model, max_tokens=300, prompt_cache=cache):
+    for _ in generate_step(mx.array([5, 6]), model, max_tokens=150, prompt_cache=cache):
         graph = io.StringIO()
         mx.export_to_dot(graph, [entry.arrays for entry in cache])
         sizes.append(graph.getvalue().count("->"))

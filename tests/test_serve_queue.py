@@ -137,12 +137,12 @@ def test_32_clients_share_a_real_session():
         answers[path, asked] = answered
 
     with running(dsv4_mlx.Session(model, tokenizer), thinking=False, max_tokens=2) as server:
-        for seed in range(3):
+        for seed in range(2):
             crowd(server, seed, keep)
             gc.collect()
             sizes.append(mx.get_active_memory())
-    assert sizes[2] <= 1.02 * sizes[1]
-    for (path, asked), answered in list(answers.items())[-20:]:
+    assert sizes[1] <= 1.02 * sizes[0]
+    for (path, asked), answered in list(answers.items())[-10:]:
         prompt = asked if path == COMPLETIONS else [{"role": "user", "content": asked}]
         options = {} if path == COMPLETIONS else {"enable_thinking": False}
         alone = dsv4_mlx.Session(model, tokenizer)

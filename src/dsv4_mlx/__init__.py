@@ -1,5 +1,6 @@
 """DeepSeek V4 as MLX modules, with Metal kernels for its compressed attention."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from .runtime.loading import load, load_model
     from .runtime.registration import register
     from .runtime.session import Session
+
+# MLX on CUDA raises once a process has made 800 different graphs, as any long-lived one does here.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 __all__ = [
     "Error",

@@ -21,6 +21,9 @@ from .matrix import Matrix, WeightFormat, random_matrix
 from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns, simds_for
 from .products import exact_product
 
+_RESIDENT = 4
+"""These kernels wait on memory, so more threads on a core gain more than more registers do."""
+
 
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
     """In float32. The gate is clamped from above only; a limit of 0 means none."""
@@ -82,6 +85,7 @@ class FewExperts(Op):
             simds=simds_for(self.width // 2),
             template=sizes | {"T": self.dtype, "TABLE": table},
             defines=defines | {"LIMIT": self.limit or "INFINITY"},
+            resident=_RESIDENT,
         )
         inputs, defines, table = _bind(self.down, routed[2:], shared[2:])
         return target.launch(
@@ -92,6 +96,7 @@ class FewExperts(Op):
             simds=simds_for(self.inner),
             template=sizes | {"T": self.dtype, "TABLE": table},
             defines=defines,
+            resident=_RESIDENT,
         )[0]
 
     def unsupported(self) -> str | None:

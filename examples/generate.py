@@ -1,0 +1,12 @@
+"""Stream text through mlx-lm: python examples/generate.py [MODEL]"""
+
+import sys
+
+import mlx_lm
+
+import dsv4_mlx
+
+model, tokenizer = dsv4_mlx.load(*sys.argv[1:2])
+for piece in mlx_lm.stream_generate(model, tokenizer, "It was a fine morning, and", max_tokens=20):
+    print(piece.text, end="", flush=True)
+print()
