@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from subject import model_from, parser_for
 
@@ -63,11 +64,11 @@ def report(model: Model, context: int = 32768, chunk: int = 2048, side: int = 81
         print(f"\n{name}, ending at {context} tokens; times in us")
         print(f"{'error':>8}{'kernel':>9}{'reference':>11}{'GB/s':>13}{'TFLOP/s':>13}  op")
         for op, calls in _capture(model, Capture(target, most), context, tokens).items():
-            result = op.kernel(target, *calls[0])
-            error = op.error(result, op.reference(*calls[0]))
+            error = op.error(op.kernel(target, *calls[0]), op.reference(*calls[0]))
             kernel = _time(lambda *args, op=op: op.kernel(target, *args), calls)
             reference = _time(op.reference, calls[:4])
-            moved, done = (amount / kernel for amount in _cost(op, calls[0], result))
+            costs = [_cost(op, args, op.kernel(target, *args)) for args in calls]
+            moved, done = np.mean(costs, axis=0) / kernel
             print(
                 f"{error:8.1e}{kernel * 1e6:9.0f}{reference * 1e6:11.0f}"
                 f"{moved / 1e9:7.0f}{moved / bandwidth:6.0%}{done / 1e12:7.0f}{done / flops:6.0%}"

@@ -74,5 +74,5 @@ class Route(Op):
     def observe(self, result: Any) -> list[mx.array]:
         # Near-equal scores may swap places without changing the result.
         chosen, weights = result
-        spread = mx.zeros((chosen.shape[0], self.experts))
+        spread = mx.zeros((*chosen.shape[:-1], self.experts))
         return [mx.put_along_axis(spread, chosen, weights, axis=-1)]
