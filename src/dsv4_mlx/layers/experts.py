@@ -66,8 +66,11 @@ class Expert(nn.Module):
 
     def on_kernels(self, backend: Backend, dtype: mx.Dtype) -> list[Matrix]:
         """Those of w1, w3 and w2 that our kernels multiply by."""
-        matrices = (matrix_of(base_of(module)) for module in (self.w1, self.w3, self.w2))
-        return [m for m in matrices if m is not None and ops.on_kernel(backend, m, dtype, dtype)]
+        matrices = [m for w in (self.w1, self.w3, self.w2) if (m := matrix_of(base_of(w)))]
+        # The rows of each are the columns of another.
+        if any(matrix.rows < ops.NARROWEST for matrix in matrices):
+            return []
+        return [matrix for matrix in matrices if ops.on_kernel(backend, matrix, dtype, dtype)]
 
     @property
     def adapted(self) -> bool:

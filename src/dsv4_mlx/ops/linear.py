@@ -14,6 +14,8 @@ from .matvec import MAX_TOKENS, MatVec
 from .products import exact_product, native_gather, native_product
 from .rope import rms
 
+NARROWEST = 128
+"""A matrix with fewer columns than one tile has is too small to merit a kernel."""
 _DEQUANTIZE_FROM = 256
 """From this many tokens on, dequantising once for MLX's dense matmul beats decoding in tiles."""
 
@@ -29,8 +31,7 @@ def on_kernel(backend: Backend, matrix: Matrix, dtype: mx.Dtype, result: mx.Dtyp
 
 
 def _on_kernel(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> bool:
-    # A matrix that is narrower than one tile is too small to merit a kernel.
-    return x.shape[-1] >= 128 and on_kernel(backend, matrix, x.dtype, result)
+    return x.shape[-1] >= NARROWEST and on_kernel(backend, matrix, x.dtype, result)
 
 
 def _native(matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
@@ -70,7 +71,8 @@ def project(
 
 def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> mx.array:
     if not _on_kernel(backend, x, matrix, result):
-        native = _native(matrix, x.dtype, result) and _worth_native(math.prod(x.shape[:-1]))
+        tokens = math.prod(x.shape[:-1])
+        native = _native(matrix, x.dtype, result) and _worth_native(backend, tokens)
         return (native_product if native else exact_product)(x, matrix).astype(result)
     if _dequantize_first(x, result):
         return x @ dequantize(backend, matrix, x.dtype, x.shape[-1]).T
@@ -78,7 +80,10 @@ def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) ->
     return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
 
 
-def _worth_native(tokens_per_matrix: int) -> bool:
+def _worth_native(backend: Backend, tokens_per_matrix: int) -> bool:
+    # What our kernels leave is small, and on CUDA MLX takes minutes to compile its own.
+    if backend.target and not backend.target.tuned_matmuls:
+        return False
     # On the CPU, MLX decodes a quantised matrix anew for each token, and only float32 uses BLAS.
     return tokens_per_matrix <= 2 or mx.default_device().type == mx.gpu
 
@@ -104,7 +109,7 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
         return backend.run(op, x, [stack], None)[0]
     x = x.reshape(tokens, groups, columns)
     by_group = x.swapaxes(0, 1)
-    if not kernel and stack.format.native(x.dtype) and _worth_native(tokens):
+    if not kernel and stack.format.native(x.dtype) and _worth_native(backend, tokens):
         out = native_product(by_group, stack)
     elif kernel and _dequantize_first(x[:, 0], x.dtype):
         out = by_group @ dequantize(backend, stack, x.dtype, columns).swapaxes(1, 2)
@@ -119,10 +124,11 @@ def project_experts(
     backend: Backend, x: mx.array, stack: Matrix, ids: mx.array, *, ordered: bool
 ) -> mx.array:
     """Row i of `x` by matrix `ids[i]`. Our kernel needs `ordered`: the ids ascend."""
-    if ordered and on_kernel(backend, stack, x.dtype, x.dtype):
+    if ordered and _on_kernel(backend, x, stack, x.dtype):
         op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], stacked=True)
         return backend.run(op, x, stack, ids)
     # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
-    if stack.format.native(x.dtype) and _worth_native(ids.size // (8 * stack.planes[0].shape[0])):
+    tokens = ids.size // (8 * stack.planes[0].shape[0])
+    if stack.format.native(x.dtype) and _worth_native(backend, tokens):
         return native_gather(x, stack, ids, ordered=ordered)
     return exact_product(x, stack, ids).astype(x.dtype)
