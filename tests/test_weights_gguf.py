@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 import dsv4_mlx
 from dsv4_mlx import Error
 from dsv4_mlx.ops.blocks import BLOCK_FORMATS
+from dsv4_mlx.ops.matmul import Dequantize
 from dsv4_mlx.text.tokenizer import from_gguf
 from dsv4_mlx.weights import gguf_model
 from dsv4_mlx.weights.folder import Folder
@@ -42,9 +43,9 @@ def refused(source, *words):
         assert word in str(caught.value)
 
 
-@pytest.mark.parametrize("columns", [256, 768])
+@pytest.mark.parametrize("columns", [768, 2048])
 @pytest.mark.parametrize("name", [*BLOCK_FORMATS, "MXFP4"])
-def test_blocks_decode_as_the_gguf_package_decodes_them(name, columns, tmp_path):
+def test_blocks_decode_as_the_gguf_package_decodes_them(name, columns, tmp_path, target):
     kind, shape, rng = gguf_files.Type[name], (2, 5, columns), np.random.RandomState(0)
     count = 10 * columns // gguf.GGML_QUANT_SIZES[kind][0]
     raw = gguf_files.random_blocks(rng, kind, count, std=1.0)
@@ -57,7 +58,10 @@ def test_blocks_decode_as_the_gguf_package_decodes_them(name, columns, tmp_path)
     matrix = stored.read(from_disk(tmp_path), None)
     assert sum(plane.nbytes for plane in matrix.planes) == raw.size
     assert all(np.array(plane, copy=False).flags.c_contiguous for plane in matrix.planes)
-    assert np.array_equal(matrix.dequantize(), gguf.dequantize(raw, kind).reshape(shape))
+    want = gguf.dequantize(raw, kind).reshape(shape)
+    assert np.array_equal(matrix.dequantize(), want)
+    got = Dequantize(matrix.format, mx.float32, columns).kernel(target, matrix)
+    assert (np.linalg.norm(got - want, axis=-1) <= 1e-5 * np.linalg.norm(want, axis=-1)).all()
 
 
 def test_the_header_is_what_the_gguf_package_reads(single):

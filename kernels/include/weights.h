@@ -23,11 +23,15 @@ METAL_FUNC Planes planes_of(const device W* weight, const device S* scales, cons
   return planes;
 }
 
+// A matrix of one plane has each row's scales after its weights.
 template <typename F, int COLUMNS>
 METAL_FUNC Planes row_in(Planes planes, size_t row) {
-  planes.weight += row * (COLUMNS / 32 * F::WEIGHT_BITS / 8);
-  planes.scales += row * (COLUMNS / 32 * F::SCALE_BITS / 8);
-  planes.biases += row * (COLUMNS / 32 * F::SCALE_BITS / 8);
+  constexpr int WEIGHTS = COLUMNS / 32 * F::WEIGHT_BITS / 8;
+  constexpr int SCALES = COLUMNS / 32 * F::SCALE_BITS / 8;
+  const bool joined = planes.scales == planes.weight;
+  planes.weight += row * (joined ? WEIGHTS + SCALES : WEIGHTS);
+  planes.scales += joined ? row * (WEIGHTS + SCALES) + WEIGHTS : row * SCALES;
+  planes.biases += row * SCALES;
   return planes;
 }
 

@@ -1,7 +1,11 @@
 """GGUF's block formats, which MLX has no matmul for. `kernels/include/blocks.h` decodes them.
 
 A block's bytes are kept as the file has them, except that a float16 scale which would put the next
-block off a word boundary moves to a plane of its own. Kernels can then use wide loads.
+block off a word boundary moves to the end of its row. Kernels can then use wide loads. If that
+would put the next row off a boundary, the scales get a plane of their own.
+
+Planes are uint32, and as few as can be: every argument of a launch costs the host time, and MLX
+ends a command buffer by how many elements it has touched.
 """
 
 from __future__ import annotations
@@ -47,17 +51,19 @@ class Blocks(WeightFormat):
 
     def split(self, raw: mx.array) -> Planes:
         """uint8 `[..., rows, row bytes]` as in a file -> planes."""
-        if self._whole:
-            return (raw,)
-        return tuple(part.flatten(-2) for part in self._parts(raw))
+        return (raw.view(mx.uint32),) if self._whole else _planes(*self._parts(raw))
 
     def _parts(self, raw: mx.array) -> tuple[mx.array, mx.array]:
         blocks, (start, stop) = mx.unflatten(raw, -1, (-1, self.nbytes)), self.scales
         return blocks[..., :start] if start else blocks[..., stop:], blocks[..., start:stop]
 
     def dequantize(self, planes: Planes) -> mx.array:
-        body, scales = self._parts(planes[0]) if self._whole else planes
-        size = self.scales[1] - self.scales[0]
+        raw, size = planes[0].view(mx.uint8), self.scales[1] - self.scales[0]
+        if self._whole:
+            body, scales = self._parts(raw)
+        else:
+            edge = raw.shape[-1] // self.nbytes * (self.nbytes - size)
+            body, scales = (raw, planes[1]) if planes[1:] else (raw[..., :edge], raw[..., edge:])
         scales = mx.contiguous(scales).reshape(-1, size).view(mx.float16).astype(mx.float32)
         values = self.decode(body.reshape(-1, self.nbytes - size), scales)
         return values.reshape(*planes[0].shape[:-1], -1)
@@ -70,8 +76,16 @@ class Blocks(WeightFormat):
         scales = mx.concatenate([scale, scale * self.minimum][: size // 2], axis=-1)
         parts = [body, scales.astype(mx.float16).view(mx.uint8)]
         if self._whole:
-            return (mx.concatenate(parts[::-1], axis=-1).flatten(-2),)
-        return tuple(part.flatten(-2) for part in parts)
+            return self.split(mx.concatenate(parts[::-1], axis=-1).flatten(-2))
+        return _planes(*parts)
+
+
+def _planes(body: mx.array, scales: mx.array) -> Planes:
+    """From uint8 `[..., rows, blocks, bytes]` of each."""
+    body, scales = body.flatten(-2), scales.flatten(-2)
+    if (body.shape[-1] + scales.shape[-1]) % 16:
+        return body.view(mx.uint32), scales
+    return (mx.concatenate([body, scales], axis=-1).view(mx.uint32),)
 
 
 def _fields(data: mx.array, run: int, bits: int) -> mx.array:
