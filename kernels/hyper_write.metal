@@ -25,11 +25,11 @@ for (int item = thread_index_in_threadgroup; item < 64 * tokens; item += 32 * SI
   const int stream = (item >> 4) & 3, chunk = 16 * slice + (item & 15);
   float v[8];
   dsv4::load_chunk<T>(dsv4::words_of(update), token * CHUNKS + chunk, v);
-  dsv4::scale_chunk(v, blend[BLEND * token + stream]);
+  dsv4::scale_chunk(v, earlier[BLEND * token + stream]);
   UNROLL for (int from = 0; from < 4; ++from) {
     float old[8];
     dsv4::load_chunk<T>(dsv4::words_of(values), (4 * token + from) * CHUNKS + chunk, old);
-    const float share = blend[BLEND * token + 4 * (from + 1) + stream];
+    const float share = earlier[BLEND * token + 4 * (from + 1) + stream];
     UNROLL for (int i = 0; i < 8; ++i) v[i] = metal::fma(share, old[i], v[i]);
   }
   dsv4::store_chunk<T>((device uint4*)written, (4 * token + stream) * CHUNKS + chunk, v);

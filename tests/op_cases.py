@@ -69,6 +69,9 @@ CACHE_OPS = [
     *shared_cache_ops(BF16),
     WindowRows(WholeFp8Rows(192, BF16), 48, EPS),
     IndexScores(PlainRows(128, F32), 8, 2, block=3),
+    HyperMix(F32, F32, 4, 128, 20, EPS, EPS, whole=True),
+    HyperMix(BF16, F16, 4, 4224, 20, EPS, 1e-20, lagged=True, whole=True),
+    HyperMix(F32, F16, 4, 384, 0, EPS, EPS, whole=True),
     EngramGate(F32, 4, 2176, 1e-20),
     EngramGate(BF16, 3, 256, 1e-20),
     *cache_ops(F32),
@@ -87,7 +90,7 @@ CHOICE_OPS = [
     Route(384, 6, False, 1.5, few=False, varied=True),
 ]
 MATRIX_OPS = [
-    *(Dequantize(format, F32, 512) for format in FORMATS),
+    *(Dequantize(format, F32, 512) for format in FORMATS[len(BLOCK_FORMATS) :]),
     MatVec(tuple(FORMATS[2:8]), (F32,) * 6, F32, 768, 1),
     MatVec((Q8, Q8, *[Dense(F16)] * 5), (BF16,) * 2 + (F32,) * 5, BF16, 4096, 1),
     MatVec((FP8, Dense(BF16)), (BF16, F32), BF16, 384, 3, norm_eps=EPS),

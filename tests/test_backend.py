@@ -74,9 +74,24 @@ def test_a_backend_that_is_not_here_is_refused():
         open_backend("opencl")
 
 
+def as_on_cuda(target):
+    """It takes the paths that only CUDA takes."""
+    tiles = replace(target.tiles, whole_mixes=targets.CUDA.tiles.whole_mixes)
+    return replace(target, tiles=tiles, tuned_matmuls=False, lazy=False)
+
+
+def test_matrices_too_narrow_for_a_kernel_run_on_a_named_backend(golden, target):
+    model = dsv4_mlx.load_model(golden("v41-text").folder, dtype=mx.float32, round_trips=False)
+    model.backend = Backend()
+    want, cache = model(TOKENS[:, :24]), model.make_cache()
+    model.backend = Backend(as_on_cuda(target), strict=True)
+    got = [model(TOKENS[:, :23], cache), model(TOKENS[:, 23:24], cache)]
+    assert np.allclose(mx.concatenate(got, axis=1), want, atol=1e-3)
+
+
 def test_every_kernel_that_a_model_launches_was_checked_first(model, fresh_target, monkeypatch):
     """A variant's example must make the very kernel that its real arguments make."""
-    target = replace(fresh_target, tuned_matmuls=False, lazy=False)
+    target = as_on_cuda(fresh_target)
     launched, launch = {True: set(), False: set()}, target.launch
     backend = model.backend = Backend(target, strict=True)
     usable, checking = backend._usable, []
@@ -149,8 +164,9 @@ class Unchecked(Backend):
         return op.kernel(self.target, *args)
 
 
+@pytest.mark.parametrize(("real", "most"), [(targets.METAL, 794), (targets.CUDA, 707)])
 @pytest.mark.parametrize("context", [32769, 131073])
-def test_launches_per_decode_step(context):
+def test_launches_per_decode_step(context, real, most):
     """Decode is bound by launches. Flash's 43 layers make no others than these."""
     launches = []
 
@@ -163,12 +179,14 @@ def test_launches_per_decode_step(context):
         return call
 
     model = random_model("flash", "q2", share_experts=True, dtype=mx.bfloat16, lazy=True)
-    model.backend = Unchecked(replace(targets.METAL, builder=builder, lazy=False, _built={}))
+    model.backend = Unchecked(
+        replace(targets.METAL, tiles=real.tiles, builder=builder, lazy=False, _built={})
+    )
     cache = model.make_cache()
     for entry in cache:
         entry.reserve(1, context)
         entry.advance([context])
     graph = io.StringIO()
     mx.export_to_dot(graph, model(mx.array([[1]]), cache))
-    assert len(launches) <= 43 * 18.6
+    assert len(launches) <= most
     assert not any(op in graph.getvalue() for op in ('"Matmul', '"Scatter', '"GatherMM'))

@@ -25,6 +25,8 @@ class Tiles:
     """Tokens that share one decoding of the weights."""
     tiled_from: int
     """From this many tokens on, a matrix-vector product runs on matrix tiles."""
+    whole_mixes: int
+    """Up to this many tokens, a Hyper-Connection is one launch."""
 
 
 @dataclass(eq=False)
@@ -111,8 +113,9 @@ class Target:
 
 
 # Apple's tiles run on the ordinary ALUs, so filling one of their eight columns wastes the rest.
-METAL = Target("metal", Tiles(16, 32, tiled_from=2), tuned_matmuls=True)
-CUDA = Target("cuda", Tiles(32, 64, tiled_from=1), tuned_matmuls=False)
+# Its cores are smaller too, so two of them are not given a whole Hyper-Connection.
+METAL = Target("metal", Tiles(16, 32, tiled_from=2, whole_mixes=0), tuned_matmuls=True)
+CUDA = Target("cuda", Tiles(32, 64, tiled_from=1, whole_mixes=8), tuned_matmuls=False)
 
 
 def available() -> Target | None:

@@ -26,11 +26,7 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
         """The up-to-date streams, the normed input and, except at the head, the next mix."""
-        dtype, (_, _, copies, width) = streams.values.dtype, streams.values.shape
-        op = HyperMix(
-            dtype, self.fn.dtype, copies, width, self.rounds, self.eps, norm.eps, self.lagged
-        )
-        return backend.run(op, streams, self.fn, self.base, self.scale, norm.weight)
+        return _mix(self, streams, (self.fn, self.base, self.scale), norm, backend)
 
 
 class Collapse(nn.Module):
@@ -41,11 +37,23 @@ class Collapse(nn.Module):
         copies = config.hc_mult
         # The op also derives shares for a next sublayer, of which there is none.
         self._unused = mx.zeros((copies, copies * config.hidden_size)), mx.zeros(copies), mx.ones(1)
-        self.eps = config.hc_eps
+        self.rounds, self.eps, self.lagged = 0, config.hc_eps, True
         mx.eval(self._unused)
 
     def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
         """The up-to-date streams, and the normed input of the head."""
-        dtype, (_, _, copies, width) = streams.values.dtype, streams.values.shape
-        op = HyperMix(dtype, mx.float32, copies, width, 0, self.eps, norm.eps, lagged=True)
-        return backend.run(op, streams, *self._unused, norm.weight)
+        return _mix(self, streams, self._unused, norm, backend)
+
+
+def _mix(
+    module: HyperConnection | Collapse,
+    streams: Streams,
+    weights: tuple[mx.array, mx.array, mx.array],
+    norm: Norm,
+    backend: Backend,
+) -> tuple[mx.array, ...]:
+    dtype, (batch, tokens, copies, width) = streams.values.dtype, streams.values.shape
+    whole = backend.target is not None and batch * tokens <= backend.target.tiles.whole_mixes
+    settings = (module.rounds, module.eps, norm.eps, module.lagged)
+    op = HyperMix(dtype, weights[0].dtype, copies, width, *settings, whole)
+    return backend.run(op, streams, *weights, norm.weight)

@@ -16,6 +16,7 @@ Both halves are one op because the write and the next projection then share a pa
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -78,6 +79,8 @@ class HyperMix(Op):
     eps: float
     norm_eps: float
     lagged: bool = False
+    whole: bool = False
+    """Whether it is one launch and not two, at the price of reading `fn` on only two cores."""
 
     @property
     def outputs(self) -> int:
@@ -114,46 +117,40 @@ class HyperMix(Op):
         norm: mx.array,
     ) -> tuple[mx.array, ...]:
         batch, tokens, _, width = streams.values.shape
-        slices = width // _COLUMNS
         sizes: dict[str, Any] = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
-        sizes["BLEND"] = 24 if self.lagged else 20
-        values, partials = target.launch(
+        sizes |= {"BLEND": 24 if self.lagged else 20, "ROUNDS": self.rounds}
+        defines: dict[str, str | float] = {
+            "FN": KERNEL_TYPES[self.fn_dtype],
+            "MIX_EPS": self.eps,
+            "NORM_EPS": self.norm_eps,
+            "KEEP(at, value)": "blend[at] = value" if self.rounds else "",
+            "EARLIER(at)": "earlier[at]" if self.lagged else "0.0f",
+        }
+        launch = partial(target.launch, template=sizes, defines=defines)
+        to_write = {"values": streams.values, "update": streams.update, "earlier": streams.mix}
+        to_read = {"base": base, "scale": scale, "norm": norm}
+        written: dict[str, Any] = {"written": (streams.values.shape, self.dtype)}
+        read: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
+        if self.rounds:
+            read["blend"] = (streams.mix.shape, mx.float32)
+        groups = (batch * tokens, len(read), 1)
+        if self.whole:
+            # As many threads as hold an equal number of chunks each, up to 512.
+            simds = -(-width // (256 * -(-width // 4096)))
+            inputs = to_write | to_read | {"fn": fn}
+            return (*launch("hyper_whole", inputs, written | read, groups=groups, simds=simds),)
+        slices = width // _COLUMNS
+        values, partials = launch(
             "hyper_write",
-            {"values": streams.values, "update": streams.update, "blend": streams.mix, "fn": fn},
-            {
-                "written": (streams.values.shape, self.dtype),
-                "partials": ((batch, tokens, slices, self.outputs + 1), mx.float32),
-            },
+            to_write | {"fn": fn},
+            written | {"partials": ((batch, tokens, slices, self.outputs + 1), mx.float32)},
             groups=(-(-batch * tokens // _TOKENS), slices, 1),
             simds=8,
-            template={**sizes, "TOKENS": _TOKENS},
-            defines={"FN": KERNEL_TYPES[self.fn_dtype]},
+            template=sizes | {"TOKENS": _TOKENS},
         )
-        outputs: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
-        if self.rounds:
-            outputs["blend"] = (streams.mix.shape, mx.float32)
-        inputs = {
-            "values": values,
-            "partials": partials,
-            "base": base,
-            "scale": scale,
-            "norm": norm,
-        }
-        read = target.launch(
-            "hyper_read",
-            inputs | {"earlier": streams.mix} if self.lagged else inputs,
-            outputs,
-            groups=(batch * tokens, len(outputs), 1),
-            simds=8,
-            template={**sizes, "ROUNDS": self.rounds},
-            defines={
-                "MIX_EPS": self.eps,
-                "NORM_EPS": self.norm_eps,
-                "KEEP(at, value)": "blend[at] = value" if self.rounds else "",
-                "EARLIER(at)": "earlier[at]" if self.lagged else "0.0f",
-            },
-        )
-        return values, *read
+        to_read |= {"values": values, "partials": partials}
+        to_read |= {"earlier": streams.mix} if self.lagged else {}
+        return values, *launch("hyper_read", to_read, read, groups=groups, simds=8)
 
     def unsupported(self) -> str | None:
         fits = self.copies == 4 and self.width % _COLUMNS == 0
