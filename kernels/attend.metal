@@ -92,7 +92,8 @@ const int part = threadgroup_position_in_grid.y, parts = threadgroups_per_grid.y
 const size_t token = b * q_shape[1] + in_query;
 const int in_chunk = fresh_shape[1] - q_shape[1] + in_query;
 const int offset = cursor[2 * b], position = offset + in_chunk;
-const int complete = RATIO ? metal::min((position + 1) / (RATIO ? RATIO : 1), compressed_shape[1]) : 0;
+const int complete =
+    RATIO ? metal::min((position + 1) / (RATIO ? RATIO : 1), compressed_shape[1]) : 0;
 // Picks are listed before the -1s that pad them.
 const int extra = PICKED ? metal::min(PICKED, complete) : complete;
 const device uint4* heads = dsv4::words_of(q + (token * HEADS + first_head) * WIDTH);
@@ -127,7 +128,8 @@ dsv4::Right<T> queries[OCTETS][2];
 UNROLL for (int o = 0; o < OCTETS; ++o) {
   UNROLL for (int j = 0; j < 2; ++j) {
     queries[o][j] = tail ? dsv4::load_right<T>(&tails[0], 64 * o + 4 * j, 8, lane)
-                         : dsv4::load_right<T>(heads, 8 * o * CHUNKS + 8 * simd + 4 * j, CHUNKS, lane);
+                         : dsv4::load_right<T>(
+                               heads, 8 * o * CHUNKS + 8 * simd + 4 * j, CHUNKS, lane);
   }
 }
 

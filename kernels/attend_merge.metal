@@ -24,7 +24,8 @@ UNROLL for (int first = 0; first < 32; first += 4) {
   const int part = first + dsv4::tile_quad(lane);
   const float factor = simd_shuffle(share, ushort(part));
   float sums[8];
-  dsv4::load_chunk<float>(dsv4::words_of(mine), metal::min(part, count - 1) * (CHUNKS + 1) + chunk, sums);
+  const int at = metal::min(part, count - 1) * (CHUNKS + 1) + chunk;
+  dsv4::load_chunk<float>(dsv4::words_of(mine), at, sums);
   UNROLL for (int i = 0; i < 8; ++i) v[i] = metal::fma(factor, sums[i], v[i]);
 }
 UNROLL for (int i = 0; i < 8; ++i) v[i] = dsv4::quads_total(v[i]);

@@ -31,7 +31,8 @@ UNROLL for (int n = 0; n < HELD; ++n) {
   float peak[8], total[8] = {};
   UNROLL for (int c = 0; c < 8; ++c) peak[c] = -INFINITY;
   // Four tokens at a time, with no branch between them, so that their loads overlap.
-  for (int four = metal::max(-first, 0); four < SPAN; four += 4) UNROLL for (int next = 0; next < 4; ++next) {
+  for (int four = metal::max(-first, 0); four < SPAN; four += 4)
+  UNROLL for (int next = 0; next < 4; ++next) {
     const int i = four + next, position = first + i;
     const int token = metal::min(position - offset, tokens - 1);
     const size_t at = (b * tokens + metal::max(token, 0)) * CHANNELS;

@@ -34,7 +34,9 @@ UNROLL for (int j = 0; j < 3; ++j) {
 }
 
 float agreement = sums[2] * metal::precise::rsqrt(float(WIDTH));
-UNROLL for (int j = 0; j < 2; ++j) agreement *= metal::precise::rsqrt(sums[j] / float(WIDTH) + NORM_EPS);
+UNROLL for (int j = 0; j < 2; ++j) {
+  agreement *= metal::precise::rsqrt(sums[j] / float(WIDTH) + NORM_EPS);
+}
 const float size = metal::max(metal::abs(agreement), LEAST);
 const float root = size * metal::precise::rsqrt(size);
 const float gate = dsv4::logistic(agreement < 0.0f ? -root : root);

@@ -26,4 +26,6 @@ UNROLL_TWICE for (int slot = 0; slot < USED; ++slot) {
   sums.lower[0] = metal::fma(weights[token * USED + slot], its.lower[0], sums.lower[0]);
 }
 dsv4::share_sums<1, 1, TILED>(&sums, &shares[0], simd, lane);
-if (tid < 16) dsv4::put(out, token * WIDTH + first + tid, dsv4::shared_total<SIMDS, 16>(&shares[0], tid));
+if (tid < 16) {
+  dsv4::put(out, token * WIDTH + first + tid, dsv4::shared_total<SIMDS, 16>(&shares[0], tid));
+}

@@ -16,7 +16,8 @@ float rows[PER_SIMD][16];
 UNROLL for (int n = 0; n < PER_SIMD; ++n) {
   UNROLL for (int j = 0; j < 2; ++j) {
     const int stream = 4 * metal::min(simd + n * SIMDS, OUTPUTS - 1) + 2 * j + (lane >> 4);
-    dsv4::load_chunk<FN>(dsv4::words_of(fn), stream * CHUNKS + 16 * slice + (lane & 15), rows[n] + 8 * j);
+    const int chunk = stream * CHUNKS + 16 * slice + (lane & 15);
+    dsv4::load_chunk<FN>(dsv4::words_of(fn), chunk, rows[n] + 8 * j);
   }
 }
 
@@ -40,7 +41,9 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 for (int t = 0; t < tokens; ++t) {
   device float* shares = partials + ((first + t) * threadgroups_per_grid.y + slice) * (OUTPUTS + 1);
   float v[16];
-  UNROLL for (int j = 0; j < 2; ++j) dsv4::load_chunk<T>(&staged[0], 64 * t + 32 * j + lane, v + 8 * j);
+  UNROLL for (int j = 0; j < 2; ++j) {
+    dsv4::load_chunk<T>(&staged[0], 64 * t + 32 * j + lane, v + 8 * j);
+  }
   UNROLL for (int n = 0; n < PER_SIMD; ++n) {
     float sum = 0.0f;
     UNROLL for (int i = 0; i < 16; ++i) sum = metal::fma(rows[n][i], v[i], sum);

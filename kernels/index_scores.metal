@@ -14,7 +14,8 @@ const int row = dsv4::tile_row(lane), quad = dsv4::tile_quad(lane);
 const int first = (threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup) * 32;
 const size_t b = threadgroup_position_in_grid.z, count = threadgroups_per_grid.x * SIMDS * 32;
 const int tokens = q_shape[1], capacity = keys_shape[1], offset = cursor[2 * b];
-const int start = threadgroup_position_in_grid.y * TOKENS, stop = metal::min(start + TOKENS, tokens);
+const int start = threadgroup_position_in_grid.y * TOKENS;
+const int stop = metal::min(start + TOKENS, tokens);
 
 // The rows of this lane's four keys; negative for none. A key's row is never before its place.
 int numbers[4];

@@ -51,7 +51,8 @@ dsv4::Tile sums[OCTETS][2] = {};
 for (int step = 0; step < COLUMNS / 128; ++step) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int i = 0; i < CARRIED * WORDS; ++i) {
-    staged[((token + i / WORDS * (THREADS / 16)) * STRIDE + place) * WORDS + i % WORDS] = carried[i];
+    staged[((token + i / WORDS * (THREADS / 16)) * STRIDE + place) * WORDS + i % WORDS] =
+        carried[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int n = 0; n < 4; ++n) spans[n] = next_spans[n];

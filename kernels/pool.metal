@@ -1,4 +1,5 @@
-// V4.1's pooling; see ops/pool.py. A SIMD group pools one group, or fills one slot of the next ring.
+// V4.1's pooling; see ops/pool.py. A SIMD group pools one group, or fills one slot of the next
+// ring.
 
 #include "include/open_groups.h"
 

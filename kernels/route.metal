@@ -33,7 +33,9 @@ if (HASHED) {
   if (lane < USED) mine = int(guide[size_t(id) * USED + lane]);
 } else {
   uint held[HELD];
-  UNROLL for (int n = 0; n < HELD; ++n) held[n] = lane + 32 * n < EXPERTS ? merits[lane + 32 * n] : 0u;
+  UNROLL for (int n = 0; n < HELD; ++n) {
+    held[n] = lane + 32 * n < EXPERTS ? merits[lane + 32 * n] : 0u;
+  }
   for (int choice = 0; choice < USED; ++choice) {
     uint best = held[0], first = uint(lane);
     UNROLL for (int n = 1; n < HELD; ++n) {

@@ -10,7 +10,8 @@ const int tid = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
 const int count = scores_shape[2], segment = threadgroup_position_in_grid.y;
 const size_t base = size_t(threadgroup_position_in_grid.x) * count;
-const size_t out = (size_t(threadgroup_position_in_grid.x) * threadgroups_per_grid.y + segment) * KEPT;
+const size_t out =
+    (size_t(threadgroup_position_in_grid.x) * threadgroups_per_grid.y + segment) * KEPT;
 
 // Each thread takes a run of neighbours, so that thread order is row order.
 const int stop = metal::min(count, (segment + 1) * SEGMENT);

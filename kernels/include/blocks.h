@@ -20,7 +20,8 @@ struct Q8_0 {
     // As in Eight::scaled, but in 32768.0, which has room for all eight bits.
     float out[8];
     UNROLL for (int i = 0; i < 8; ++i) {
-      const uint raised = splice_byte<1>(0x47000000u, span.words[2 * j + i / 4] ^ 0x80808080u, i % 4);
+      const uint raised =
+          splice_byte<1>(0x47000000u, span.words[2 * j + i / 4] ^ 0x80808080u, i % 4);
       out[i] = metal::fma(as_type<float>(raised), span.scale, -32896.0f * span.scale);
     }
     return Eight<T>::of(out);
@@ -137,7 +138,8 @@ struct IQ2_XXS {
   }
 
   template <typename T>
-  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
+  static METAL_FUNC Eight<T> decode(
+      const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
     const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
     return Eight<T>::signed_by(entry.x, entry.y, with_parity(span.codes.y >> (7 * j)), scale);
@@ -158,7 +160,8 @@ struct IQ2_XS {
   }
 
   template <typename T>
-  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
+  static METAL_FUNC Eight<T> decode(
+      const thread Span& span, int j, const threadgroup uint4* table) {
     const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
     const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
@@ -180,7 +183,8 @@ struct IQ3_XXS {
   }
 
   template <typename T>
-  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4* table) {
+  static METAL_FUNC Eight<T> decode(
+      const thread Span& span, int j, const threadgroup uint4* table) {
     const threadgroup uint* entries = (const threadgroup uint*)table;
     const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);

@@ -131,7 +131,8 @@ struct Eight {
     // The product puts one sign bit in each byte; 64 + m is m ^ 64, and 64 - m is (m ^ 63) + 1.
     const uint a = ((signs & 15u) * 0x00204081u) & 0x01010101u;
     const uint b = ((signs >> 4) * 0x00204081u) & 0x01010101u;
-    return scaled((low ^ (0x40404040u - a)) + a, (high ^ (0x40404040u - b)) + b, scale, -64.0f * scale);
+    return scaled((low ^ (0x40404040u - a)) + a, (high ^ (0x40404040u - b)) + b, scale,
+                  -64.0f * scale);
   }
 };
 

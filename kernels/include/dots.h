@@ -63,7 +63,8 @@ struct Dots<false> {
       const thread typename F::Span* spans, Inputs x, int first, const threadgroup uint4* table,
       uint lane, thread Tile* sums) {
     UNROLL for (int j = 0; j < 4; ++j) {
-      const Eight<float> input = load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
+      const Eight<float> input =
+          load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
       UNROLL for (int n = 0; n < N; ++n) {
         const Eight<float> upper = F::template decode<float>(spans[2 * n], j, table);
         const Eight<float> lower = F::template decode<float>(spans[2 * n + 1], j, table);
@@ -108,7 +109,8 @@ METAL_FUNC void add_token_dots(
 
 // Leave each SIMD group's sums at `shares[(simd * TOKENS + token) * 16 * N + row]`.
 template <int N, int TOKENS, bool TILED>
-METAL_FUNC void share_sums(const thread Tile* sums, threadgroup float* shares, int simd, uint lane) {
+METAL_FUNC void share_sums(
+    const thread Tile* sums, threadgroup float* shares, int simd, uint lane) {
   UNROLL for (int n = 0; n < N; ++n) {
     UNROLL for (int c = 0; c < (TOKENS > 1 ? 2 : 1); ++c) {
       const float upper = Dots<TILED>::total(sums[n].upper[c]);

@@ -12,7 +12,8 @@ template <typename T, typename P>
 METAL_FUNC Right<T> load_right(P words, int first, int stride, uint lane) {
   Eight<T> columns[RIGHT_COLUMNS];
   UNROLL for (int n = 0; n < RIGHT_COLUMNS; ++n) {
-    columns[n] = Eight<T>::load(words, first + (right_column(lane) + n) * stride + right_chunk(lane));
+    columns[n] =
+        Eight<T>::load(words, first + (right_column(lane) + n) * stride + right_chunk(lane));
   }
   return make_right(columns, lane);
 }

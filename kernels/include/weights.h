@@ -15,7 +15,8 @@ struct Planes {
 };
 
 template <typename W, typename S, typename B>
-METAL_FUNC Planes planes_of(const device W* weight, const device S* scales, const device B* biases) {
+METAL_FUNC Planes planes_of(
+    const device W* weight, const device S* scales, const device B* biases) {
   Planes planes;
   planes.weight = (const device uchar*)weight;
   planes.scales = (const device uchar*)scales;
@@ -109,7 +110,9 @@ struct Affine {
     if (BITS % 4 == 0) {
       fetch_words<BITS>(row.weight + s * 4 * BITS, span.words);
     } else {
-      UNROLL for (int i = 0; i < BITS; ++i) span.words[i] = ((const device uint*)row.weight)[s * BITS + i];
+      UNROLL for (int i = 0; i < BITS; ++i) {
+        span.words[i] = ((const device uint*)row.weight)[s * BITS + i];
+      }
     }
     span.scale = fetch_value<S>(row.scales, s / (GROUP / 32));
     span.bias = fetch_value<S>(row.biases, s / (GROUP / 32));
