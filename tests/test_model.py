@@ -139,6 +139,13 @@ def test_a_copy_of_a_cache_goes_its_own_way(model, tokens):
     assert worst(model(tokens[:, 50:60], other), model(tokens[:, :60])[:, 50:]) < 1e-4
 
 
+def test_a_copy_of_a_model_has_its_own_weights(model, tokens):
+    other, want = copy.deepcopy(model), model(tokens[:, :9])
+    assert mx.array_equal(other(tokens[:, :9]), want)
+    other.norm.weight = 2 * other.norm.weight
+    assert worst(other(tokens[:, :9]), 2 * model(tokens[:, :9])) < 1e-5
+
+
 def test_gradients_reach_the_compressor_through_the_round_trips(golden, tokens):
     model = dsv4_mlx.load_model(golden("flash").folder, dtype=mx.float32)
     model.layers = model.layers[2:3]

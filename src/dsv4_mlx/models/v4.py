@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
@@ -20,6 +21,9 @@ from .drafter import Drafter
 from .driver import Driver
 from .mtp import MTP
 from .ngrams import NGrams
+
+# MLX's types cannot be copied, and a model holds some. A name tells `copy` to share them.
+copyreg.pickle(mx.Dtype, lambda dtype: str(dtype).removeprefix("mlx.core."))
 
 
 class Model(nn.Module):
