@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +42,19 @@ class Checkpoint:
         return self.folder.label(self.gguf) if self.gguf else str(self.folder)
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Pro lists 145,000 tensors. Looking for cycles among them would take seconds."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collections()
 def open_checkpoint(folder: Folder, gguf: str | None = None) -> Checkpoint:
     if gguf is not None:
         metadata, config, tensors = gguf_model.read(folder, gguf)
