@@ -17,15 +17,16 @@ from mlx_lm.generate import wired_limit
 import dsv4_mlx
 
 from ..errors import Error
+from ..models import Model
 from ..runtime.bench import measure
 from ..weights.presets import PRESETS
 from ..weights.random import random_model
 from .options import DEMO_NOTICE, add_early_exit_option, add_model_options, load_options, number
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_subject_options(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose the model to measure."""
     add_model_options(parser)
-    add_early_exit_option(parser)
     parser.add_argument("--random", choices=list(PRESETS), help="random weights at full size")
     parser.add_argument("--layout", choices=["q2", "release"], default="q2", help="for --random")
     parser.add_argument(
@@ -33,6 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for --random: all layers use one set of experts, so that it fits a smaller machine",
     )
+
+
+def subject_from(args: argparse.Namespace) -> Model:
+    if args.random and args.model:
+        raise Error("--model and --random each choose the model. Pass only one.")
+    if args.random:
+        options = {"dtype": args.dtype, "backend": args.backend}
+        return random_model(args.random, args.layout, share_experts=args.share_experts, **options)
+    if args.model is None:
+        print(DEMO_NOTICE, file=sys.stderr)
+    return dsv4_mlx.load_model(args.model, **load_options(args))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_subject_options(parser)
+    add_early_exit_option(parser)
     parser.add_argument("--contexts", type=_contexts, default=[2048], help="such as 2048,32768")
     parser.add_argument(
         "--decode-only", action="store_true", help="fill the cache with random rows; no prefill"
@@ -45,17 +62,9 @@ def _contexts(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.random and args.model:
-        raise Error("--model and --random each choose the model. Pass only one.")
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         raise Error(f"Cannot write {args.json}. Give --json a file in a folder that exists.")
-    if args.random:
-        options = {"dtype": args.dtype, "backend": args.backend}
-        model = random_model(args.random, args.layout, share_experts=args.share_experts, **options)
-    else:
-        if args.model is None:
-            print(DEMO_NOTICE, file=sys.stderr)
-        model = dsv4_mlx.load_model(args.model, **load_options(args))
+    model = subject_from(args)
     model.early_exit = args.early_exit
     weights = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
     shared = ", shared experts" if args.share_experts else ""
