@@ -7,6 +7,6 @@ import mlx_lm
 import dsv4_mlx
 
 model, tokenizer = dsv4_mlx.load(*sys.argv[1:2])
-for piece in mlx_lm.stream_generate(model, tokenizer, "It was a fine morning, and", max_tokens=20):
+for piece in mlx_lm.stream_generate(model, tokenizer, "Marianne felt that", max_tokens=12):
     print(piece.text, end="", flush=True)
 print()
