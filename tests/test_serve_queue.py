@@ -1,5 +1,6 @@
 """Waiting, hanging up, and many clients at once."""
 
+import asyncio
 import gc
 import json
 import random
@@ -111,17 +112,24 @@ def crowd(server, seed, check):
     wait_until(lambda: idle(server))
 
 
+def connections():
+    gc.collect()
+    return sum(issubclass(type(thing), asyncio.Transport) for thing in gc.get_objects())
+
+
 def test_32_clients_get_their_own_answers_and_leave_nothing_behind():
     def check(path, asked, answered):
         assert answered == asked
 
     session, sizes = ScriptedSession(lambda text: re.search(r"client \S+ here", text)[0]), []
     with running(session, thinking=False) as server:
+        before = connections()
         tracemalloc.start()
         try:
             for seed in range(8):
                 crowd(server, seed, check)
-                gc.collect()
+                # The event loop lets go of a connection some time after the worker is done with it.
+                wait_until(lambda: connections() <= before)
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
