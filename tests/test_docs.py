@@ -13,8 +13,8 @@ from dsv4_mlx.explore.catalog import KINDS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_A_CHECKPOINT = re.compile(r"path/to|\.gguf|deepseek-ai/")
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+NEEDS_A_CHECKPOINT = re.compile(r"^[^#\n]*(path/to|\.gguf|deepseek-ai/)", re.MULTILINE)
 
 
 def run_notebook(name):
@@ -55,7 +55,7 @@ def snippets(page):
     return [code for code in found if not NEEDS_A_CHECKPOINT.search(code)]
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [README, *filter(snippets, MANUAL)], ids=lambda path: path.name)
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -63,7 +63,7 @@ def test_snippets(page, tmp_path, monkeypatch):
     assert names["model"].config.num_hidden_layers
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda path: path.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
