@@ -107,11 +107,17 @@ def test_a_checkpoint_s_own_head_changes_no_token(golden, name, options):
     assert reply == reply_to(dsv4_mlx.Session(model, None, draft=False), prompt, 8, **options)
 
 
-def test_the_demo_s_head_saves_passes():
-    session = dsv4_mlx.Session(*dsv4_mlx.load())
-    session.generate("It was a fine morning, and", max_tokens=40)
-    # By the pacer's costs, drafting pays once 0.4 of the drafts are right.
-    assert session.stats.accepted > 0.4 * session.stats.drafted > 8
+def test_the_demo_s_head_is_mostly_right():
+    session, drafted, accepted = dsv4_mlx.Session(*dsv4_mlx.load()), 0, 0
+    for prompt in (
+        "It was a fine morning, and",
+        "The letter came on Tuesday, and",
+        '"I cannot believe it," said',
+        "When the carriage stopped at the door,",
+    ):
+        session.generate(prompt, max_tokens=40)
+        drafted, accepted = drafted + session.stats.drafted, accepted + session.stats.accepted
+    assert accepted > 0.5 * drafted > 4 * 8
 
 
 def test_sampling_has_the_model_s_distribution():
@@ -129,7 +135,7 @@ def test_sampling_has_the_model_s_distribution():
 
 
 # Wrong rounds lose 0.4 steps each: 8 use up the credit, and 4 follow each of two pauses.
-@pytest.mark.parametrize(("right", "least", "most"), [(0, 3, 16), (BLOCK, 20, 60)])
+@pytest.mark.parametrize(("right", "least", "most"), [(0, 16, 16), (BLOCK, 20, 60)])
 def test_it_backs_off_only_from_a_poor_drafter(right, least, most):
     model, prompt = small_model(), some_tokens(5)
     session = dsv4_mlx.Session(model, None)

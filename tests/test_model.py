@@ -106,7 +106,7 @@ def test_tokens_that_left_every_window_still_count(model, tokens):
 def test_the_graph_under_the_cache_does_not_grow(model):
     model.layers = model.layers[2:4]
     cache, sizes = model.make_cache(), []
-    for _ in generate_step(mx.array([5, 6]), model, max_tokens=150, prompt_cache=cache):
+    for _ in generate_step(mx.array([5, 6]), model, max_tokens=300, prompt_cache=cache):
         graph = io.StringIO()
         mx.export_to_dot(graph, [entry.arrays for entry in cache])
         sizes.append(graph.getvalue().count("->"))

@@ -89,19 +89,6 @@ def test_compiled_steps_follow_the_steering(monkeypatch):
     model, results = small_model(num_hidden_layers=1, compress_ratios=[0]), []
     cache = model.make_cache()
     model(TOKENS, cache)
-
-    def compile_(step):
-        """Keeps the steering that it was traced under, as a graph does. The real one takes long."""
-        traced_under = model.backend
-
-        def replay(*args):
-            with monkeypatch.context() as patch:
-                patch.setattr(model, "backend", traced_under)
-                return step(*args)
-
-        return replay
-
-    monkeypatch.setattr(mx, "compile", compile_)
     for compiles in (False, True):
         monkeypatch.setattr(Backend, "compiles", compiles)
         for scale in (0, 1, 2, 0):
