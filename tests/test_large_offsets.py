@@ -67,7 +67,8 @@ def test_the_last_compressed_rows(tokens, target):
         compressed=after(count, seen.compressed[0])[None],
         picks=mx.where(seen.picks < 0, -1, seen.picks + count),
     )
-    assert op.error(op.kernel(target, q, turns, sinks, far, cursor), op.reference(*args)) <= 1e-2
+    got = op.kernel(target, q, turns, sinks, far, cursor)
+    assert op.error(got, op.reference(*args)) <= op.tolerance
 
 
 def test_the_last_sequence_s_keys(target):

@@ -29,6 +29,7 @@ def filled_cache(model: Model, tokens: int, batch: int = 1) -> list[LayerCache]:
         entry.reserve(batch, tokens)
         entry.advance([tokens] * batch)
         for name, rows in entry.layout.buffers.items():
+            # Adding to its zeros gives each layer a buffer of its own, from one draw.
             entry.arrays[name] = entry.arrays[name] + drawn(rows, *entry.arrays[name].shape[:2])
         mx.eval(entry.arrays)
     return cache
