@@ -1,31 +1,46 @@
-// w2 and the weighted sum over the experts of a few tokens; see ops/few_experts.py.
-// A threadgroup takes 16 rows of all the experts of one token.
+// w2 and the sum over the experts of a few tokens; see ops/few_experts.py.
+//
+// A threadgroup takes 16 rows, for all the tokens. A token's routed experts count as one long row,
+// of which a SIMD group takes BAND rows and every PARTSth run of 32 spans.
 
-#include "include/dots.h"
+#include "include/experts.h"
 
 // ---- kernel body ----
+constexpr int SPANS = INNER / 32, BANDS = 16 / BAND, PARTS = SIMDS / BANDS;
 threadgroup uint4 tables[2][TABLE / 4];
-threadgroup float shares[16 * SIMDS];
+threadgroup float shares[SIMDS * TOKENS * 16];
+threadgroup float parts[PARTS * TOKENS * 16];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
-const int first = 16 * threadgroup_position_in_grid.x, token = threadgroup_position_in_grid.y;
-const device T* hidden = x + token * (USED + 1) * INNER;
-const dsv4::Planes routed = ROUTED_PLANES_0, common = SHARED_PLANES_0;
+const int first = 16 * threadgroup_position_in_grid.x;
+const int band = simd % BANDS * BAND, part = simd / BANDS;
 dsv4::stage_codebook<ROUTED, 32 * SIMDS>(ROUTED_CODEBOOK, &tables[0][0], tid);
 dsv4::stage_codebook<SHARED, 32 * SIMDS>(SHARED_CODEBOOK, &tables[1][0], tid);
 
-dsv4::Tile sums = {};
-dsv4::add_token_dots<SHARED, T, INNER, SIMDS, 1, TILED>(
-    &common, first, hidden + USED * INNER, &tables[1][0], simd, lane, &sums);
-UNROLL_TWICE for (int slot = 0; slot < USED; ++slot) {
-  const size_t expert = chosen[token * USED + slot];
-  dsv4::Tile its = {};
-  dsv4::add_token_dots<ROUTED, T, INNER, SIMDS, 1, TILED>(
-      &routed, expert * WIDTH + first, hidden + slot * INNER, &tables[0][0], simd, lane, &its);
-  sums.upper[0] = metal::fma(weights[token * USED + slot], its.upper[0], sums.upper[0]);
-  sums.lower[0] = metal::fma(weights[token * USED + slot], its.lower[0], sums.lower[0]);
+ROLLED for (int token = 0; token < TOKENS; ++token) {
+  dsv4::Tile sums[BAND / 2] = {};
+  UNROLL_TWICE for (int done = 0; done < USED * SPANS; done += 32 * PARTS) {
+    const uint next = done + 32 * part + lane;
+    const bool live = USED * SPANS % (32 * PARTS) == 0 || next < USED * SPANS;
+    const uint at = live ? next : 0;
+    const size_t expert = chosen[token * USED + at / SPANS];
+    const dsv4::Planes rows =
+        dsv4::row_in<ROUTED, INNER>(ROUTED_PLANES_0, expert * WIDTH + first + band);
+    const device uint4* input = dsv4::words_of(x + token * (USED + 1) * INNER + 32 * at);
+    dsv4::add_spans<ROUTED, T, INNER, BAND>(rows, at % SPANS, input, live, &tables[0][0], sums);
+  }
+  const float total = dsv4::row_totals<ROUTED, T, BAND>(sums, lane);
+  if (lane < BAND) parts[(part * TOKENS + token) * 16 + band + lane] = total;
 }
-dsv4::share_sums<1, 1, TILED>(&sums, &shares[0], simd, lane);
-if (tid < 16) {
-  dsv4::put(out, token * WIDTH + first + tid, dsv4::shared_total<SIMDS, 16>(&shares[0], tid));
+
+const dsv4::Planes common = SHARED_PLANES_0;
+const dsv4::Inputs inputs = {
+    dsv4::words_of(x + USED * INNER), TOKENS, (USED + 1) * INNER / 8, dsv4::words_of(x)};
+dsv4::shared_dots<SHARED, T, INNER, SIMDS, 1, TOKENS, TILED>(
+    &common, first, inputs, &tables[1][0], simd, lane, &shares[0]);
+
+for (int i = tid; i < 16 * TOKENS; i += 32 * SIMDS) {
+  const float total = dsv4::shared_total<PARTS, 16 * TOKENS>(&parts[0], i) +
+      dsv4::shared_total<SIMDS, 16 * TOKENS>(&shares[0], i);
+  dsv4::put(out, i / 16 * WIDTH + first + i % 16, total);
 }

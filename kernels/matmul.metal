@@ -61,11 +61,8 @@ for (int step = 0; step < COLUMNS / 128; ++step) {
     UNROLL for (int n = 0; n < 4; ++n) next_spans[n] = F::fetch(planes[n], 4 * (step + 1) + quad);
   }
   UNROLL for (int j = 0; j < 4; ++j) {
-    dsv4::Left<T> weights[2];
-    UNROLL for (int m = 0; m < 2; ++m) {
-      weights[m].upper = F::template decode<T>(spans[2 * m], j, &table[0]);
-      weights[m].lower = F::template decode<T>(spans[2 * m + 1], j, &table[0]);
-    }
+    const dsv4::Left<T> weights[2] = {dsv4::decode_pair<F, T>(spans, j, &table[0]),
+                                      dsv4::decode_pair<F, T>(spans + 2, j, &table[0])};
     UNROLL for (int pair = 0; pair < OCTETS; pair += 2) {
       if (8 * pair >= count) continue;
       UNROLL for (int o = pair; o < pair + 2; ++o) {
@@ -77,14 +74,15 @@ for (int step = 0; step < COLUMNS / 128; ++step) {
   }
 }
 
+const float unit = dsv4::unit_of<F, T>();
 UNROLL for (int o = 0; o < OCTETS; ++o) {
   UNROLL for (int n = 0; n < 2; ++n) {
     if (8 * o + 2 * quad + n >= count) continue;
     const size_t at = size_t(start + 8 * o + 2 * quad + n) * rows;
     UNROLL for (int m = 0; m < 2; ++m) {
       const int row = first + 16 * m;
-      if (row < rows) dsv4::put(out, at + row, sums[o][m].upper[n]);
-      if (row + 8 < rows) dsv4::put(out, at + row + 8, sums[o][m].lower[n]);
+      if (row < rows) dsv4::put(out, at + row, unit * sums[o][m].upper[n]);
+      if (row + 8 < rows) dsv4::put(out, at + row + 8, unit * sums[o][m].lower[n]);
     }
   }
 }

@@ -38,7 +38,7 @@ dsv4::Tile sums[TILES] = {};
       const int row = metal::min(first + dsv4::tile_row(lane) + 8 * n, count - 1);   \
       rows[n] = dsv4::row_in<F, COLUMNS>(planes, size_t(group) * count + row);       \
     }                                                                                \
-    dsv4::add_dots<F, T, COLUMNS, SIMDS, TILES, TILED, NORMED>(                      \
+    dsv4::tile_dots<F, T, COLUMNS, SIMDS, TILES, TILED, NORMED>(                     \
         rows, inputs, &table[0], simd, lane, sums);                                  \
   }
 DECODERS(MULTIPLY)

@@ -41,7 +41,7 @@ def stack_after(count, matrix):
     "formats", [((IQ2, Q8), (Q2, Q8)), ((FP4, FP8), (FP4, FP8))], ids=["q2", "fp4"]
 )
 def test_the_last_experts_in_decode(formats, target):
-    op = FewExperts(*formats, BF16, 4096, 2048, 6, 10.0, few=True)
+    op = FewExperts(*formats, BF16, 4096, 2048, 6, 10.0, tokens=1)
     x, chosen, weights, routed, shared = args = op.example(Size(1, 1, 0))
     count = count_past(routed[0].planes[0])
     far = [stack_after(count, matrix) for matrix in routed]

@@ -6,6 +6,7 @@ namespace dsv4 {
 
 struct Q8_0 {
   enum { WEIGHT_BITS = 256, SCALE_BITS = 16, CODEBOOK_WORDS = 0 };
+  enum { CODED = 0, JOINS = 1 };
   struct Span { uint words[8]; float scale; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -30,7 +31,8 @@ struct Q8_0 {
 
 struct Q2_K {
   enum { WEIGHT_BITS = 80, SCALE_BITS = 4, CODEBOOK_WORDS = 0 };
-  struct Span { uint words[8]; uint steps; uint scales; int shift; };
+  enum { CODED = 1, JOINS = 1 };
+  struct Span { uint words[8]; uint steps; uint scales; uint shift; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
     const device uchar* block = row.weight + 80 * (s >> 3);
@@ -46,9 +48,11 @@ struct Q2_K {
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
     const float2 d = unpack_halves(span.scales);
     const uint step = span.steps >> (8 * (j / 2));
-    return Eight<T>::scaled((span.words[2 * j] >> span.shift) & 0x03030303u,
-                            (span.words[2 * j + 1] >> span.shift) & 0x03030303u,
-                            d.x * float(step & 15u), -d.y * float((step >> 4) & 15u));
+    // The codes stay where they are in their bytes, and the scale makes up for it.
+    const uint mask = 0x03030303u << span.shift;
+    return Eight<T>::scaled(span.words[2 * j] & mask, span.words[2 * j + 1] & mask,
+                            d.x * power_of_two(127u - span.shift) * float(step & 15u),
+                            -d.y * float((step >> 4) & 15u));
   }
 };
 
@@ -56,6 +60,7 @@ struct Q2_K {
 template <int BITS>
 struct SixBitSteps {
   enum { BYTES = 16 + 32 * BITS, WEIGHT_BITS = BYTES, SCALE_BITS = 0, CODEBOOK_WORDS = 0 };
+  enum { CODED = 1, JOINS = 1 };
   struct Span { uint head[4]; uint low[8]; uint high[8]; int index; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -89,6 +94,7 @@ typedef SixBitSteps<5> Q5_K;
 
 struct Q6_K {
   enum { WEIGHT_BITS = 208, SCALE_BITS = 2, CODEBOOK_WORDS = 0 };
+  enum { CODED = 1, JOINS = 1 };
   struct Span { uint low[8]; uint high[8]; uint steps; float scale; int index; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -114,11 +120,6 @@ struct Q6_K {
   }
 };
 
-// The file keeps seven sign bits of eight; the last makes their number even.
-METAL_FUNC uint with_parity(uint bits) {
-  return ((bits & 127u) | (metal::popcount(bits & 127u) << 7)) & 255u;
-}
-
 struct CodebookSpan {
   uint2 codes;
   uint steps;
@@ -127,6 +128,7 @@ struct CodebookSpan {
 
 struct IQ2_XXS {
   enum { WEIGHT_BITS = 64, SCALE_BITS = 2, CODEBOOK_WORDS = 512 };
+  enum { CODED = 1, JOINS = 1 };
   typedef CodebookSpan Span;
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -142,12 +144,13 @@ struct IQ2_XXS {
       const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
     const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
-    return Eight<T>::signed_by(entry.x, entry.y, with_parity(span.codes.y >> (7 * j)), scale);
+    return Eight<T>::signed_by(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
   }
 };
 
 struct IQ2_XS {
   enum { WEIGHT_BITS = 72, SCALE_BITS = 2, CODEBOOK_WORDS = 1024 };
+  enum { CODED = 1, JOINS = 1 };
   typedef CodebookSpan Span;
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -165,12 +168,13 @@ struct IQ2_XS {
     const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
     const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
-    return Eight<T>::signed_by(entry.x, entry.y, with_parity(code >> 9), scale);
+    return Eight<T>::signed_by(entry.x, entry.y, (code >> 9) & 127u, scale);
   }
 };
 
 struct IQ3_XXS {
   enum { WEIGHT_BITS = 96, SCALE_BITS = 2, CODEBOOK_WORDS = 256 };
+  enum { CODED = 1, JOINS = 1 };
   typedef CodebookSpan Span;
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -189,7 +193,7 @@ struct IQ3_XXS {
     const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);
     return Eight<T>::signed_by(entries[codes & 255u], entries[(codes >> 8) & 255u],
-                               with_parity(span.steps >> (7 * j)), scale);
+                               (span.steps >> (7 * j)) & 127u, scale);
   }
 };
 

@@ -114,25 +114,33 @@ struct Eight {
     return out;
   }
 
-  // `byte * scale + bias` for eight bytes under 128. In the mantissa of 128.0, a byte becomes a
-  // float without a conversion.
+  // What the results of the next three must be multiplied by.
+  static METAL_FUNC float unit() { return 1.0f; }
+
+  // `byte * scale + bias` for eight bytes.
   static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
-    const float shifted = metal::fma(-128.0f, scale, bias);
     Eight out;
     UNROLL for (int i = 0; i < 8; ++i) {
-      const uint raised = splice_byte<2>(0x43000000u, i < 4 ? low : high, i & 3);
-      out.v[i] = metal::fma(as_type<float>(raised), scale, shifted);
+      out.v[i] = metal::fma(float(((i < 4 ? low : high) >> (8 * (i & 3))) & 255u), scale, bias);
     }
     return out;
   }
 
-  // `byte * scale` for eight bytes under 64, each negated if its bit among eight `signs` is set.
+  // `byte * scale` for eight bytes under 64, each negated if its bit of `signs` is set. Those are
+  // seven bits; the eighth makes their number even.
   static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
+    signs |= (metal::popcount(signs) & 1u) << 7;
     // The product puts one sign bit in each byte; 64 + m is m ^ 64, and 64 - m is (m ^ 63) + 1.
     const uint a = ((signs & 15u) * 0x00204081u) & 0x01010101u;
     const uint b = ((signs >> 4) * 0x00204081u) & 0x01010101u;
     return scaled((low ^ (0x40404040u - a)) + a, (high ^ (0x40404040u - b)) + b, scale,
                   -64.0f * scale);
+  }
+
+  static METAL_FUNC Eight e2m1(uint word, float scale) {
+    Eight out;
+    decode_e2m1(word, scale, out.v);
+    return out;
   }
 };
 
@@ -147,6 +155,16 @@ struct Tile {
   float upper[2];
   float lower[2];
 };
+
+// Add a lane's own products to its first column, without the help of matrix tiles.
+template <typename T>
+METAL_FUNC void multiply_chunks(
+    thread Tile& tile, const thread Left<T>& left, const thread Eight<T>& input) {
+  UNROLL for (int i = 0; i < 8; ++i) {
+    tile.upper[0] = metal::fma(left.upper.v[i], input.v[i], tile.upper[0]);
+    tile.lower[0] = metal::fma(left.lower.v[i], input.v[i], tile.lower[0]);
+  }
+}
 
 // An integer that orders as `x` does; 0 for -inf. Adding zero makes -0 equal to +0.
 METAL_FUNC uint rank_of(float x) {

@@ -11,6 +11,7 @@ typedef unsigned int uint;
 #define METAL_FUNC __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define UNROLL_TWICE _Pragma("unroll 2")
+#define ROLLED _Pragma("unroll 1")
 #undef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
 
@@ -171,35 +172,41 @@ struct Eight<__nv_bfloat16> {
     return out;
   }
 
-  static METAL_FUNC uint fused(uint pair, uint scale, uint bias) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scale), "r"(bias));
-    return pair;
-  }
+  // A byte in the low half of a bfloat16 is that many times 2^-133, with no conversion. No scale
+  // could make up for all of that, so the results stay 2^33 too small.
+  static METAL_FUNC float unit() { return 0x1p33f; }
 
-  // 128 + byte, for bytes 2i and 2i + 1 of the eight.
-  static METAL_FUNC uint raised(uint low, uint high, int i) {
-    return __byte_perm(i < 2 ? low : high, 0x43, (i & 1) ? 0x4342 : 0x4140);
+  // `low` and `high` hold eight bytes, and `low_tops` and `high_tops` what goes above each.
+  static METAL_FUNC Eight of_bytes(
+      uint low, uint high, uint low_tops, uint high_tops, float scale, float bias) {
+    const __nv_bfloat162 both = __floats2bfloat162_rn(scale * 0x1p100f, bias * 0x1p-33f);
+    Eight out;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const uint pair =
+          __byte_perm(i < 2 ? low : high, i < 2 ? low_tops : high_tops, (i & 1) ? 0x7362 : 0x5140);
+      out.words[i] = as_type<uint>(
+          __hfma2(as_type<__nv_bfloat162>(pair), __low2bfloat162(both), __high2bfloat162(both)));
+    }
+    return out;
   }
 
   static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
-    Eight out;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const uint codes = fused(raised(low, high, i), 0x3f803f80u, 0xc300c300u);
-      out.words[i] = fused(codes, pack_bfloats(scale, scale), pack_bfloats(bias, bias));
-    }
-    return out;
+    return of_bytes(low, high, 0, 0, scale, bias);
   }
 
   static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
-    const uint factor = pack_bfloats(scale, scale);
-    const uint offset = pack_bfloats(-128.0f * scale, -128.0f * scale);
-    Eight out;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      // The product takes sign bits 2i and 2i + 1 to bits 15 and 31.
-      const uint flips = (signs * (0x40008000u >> (2 * i))) & 0x80008000u;
-      out.words[i] = fused(raised(low, high, i), factor, offset) ^ flips;
-    }
-    return out;
+    // Each product lays copies of the seven bits side by side, with another at each byte's top.
+    const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (__popc(signs) << 31);
+    return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);
+  }
+
+  static METAL_FUNC Eight e2m1(uint word, float scale) {
+    // Three bits of each code choose among the doubled magnitudes.
+    const uint codes = word & 0x77777777u, small = 0x03020100u, large = 0x0c080604u;
+    const uint even = (word << 4) & 0x80808080u, odd = word & 0x80808080u;
+    return of_bytes(__byte_perm(small, large, codes), __byte_perm(small, large, codes >> 16),
+                    __byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362), 0.5f * scale,
+                    0.0f);
   }
 };
 
@@ -257,6 +264,18 @@ METAL_FUNC void multiply_add(Tile& total, const Left<float>& a, const Right<floa
     total.upper[i] += tile.upper[i];
     total.lower[i] += tile.lower[i];
   }
+}
+
+// A lane's chunks meet each other on the diagonal of the tile. The rest of it is wasted, which is
+// still quicker than widening them.
+template <typename T>
+METAL_FUNC void multiply_lanes(Tile& tile, const Left<T>& left, const Eight<T>& input) {
+  multiply_add(tile, left, Right<T>{input});
+}
+
+METAL_FUNC float lane_share(const float* sums, uint lane) {
+  const int row = tile_row(lane);
+  return row >> 1 != tile_quad(lane) ? 0.0f : (row & 1) ? sums[1] : sums[0];
 }
 
 }  // namespace dsv4

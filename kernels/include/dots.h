@@ -30,6 +30,12 @@ METAL_FUNC Eight<Out> load_input(Inputs x, int token, int chunk) {
   return Eight<Out>::of(v);
 }
 
+template <typename F, typename T>
+METAL_FUNC Left<T> decode_pair(
+    const thread typename F::Span* spans, int j, const threadgroup uint4* table) {
+  return {F::template decode<T>(spans[0], j, table), F::template decode<T>(spans[1], j, table)};
+}
+
 // Add to each tile the product of its two spans, this lane's share of 128 columns from `first` on.
 template <bool TILED>
 struct Dots {
@@ -45,9 +51,7 @@ struct Dots {
       }
       const Right<T> right = make_right(columns, lane);
       UNROLL for (int n = 0; n < N; ++n) {
-        const Left<T> left = {F::template decode<T>(spans[2 * n], j, table),
-                              F::template decode<T>(spans[2 * n + 1], j, table)};
-        multiply_add(sums[n], left, right);
+        multiply_add(sums[n], decode_pair<F, T>(spans + 2 * n, j, table), right);
       }
     }
   }
@@ -66,12 +70,7 @@ struct Dots<false> {
       const Eight<float> input =
           load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
       UNROLL for (int n = 0; n < N; ++n) {
-        const Eight<float> upper = F::template decode<float>(spans[2 * n], j, table);
-        const Eight<float> lower = F::template decode<float>(spans[2 * n + 1], j, table);
-        UNROLL for (int i = 0; i < 8; ++i) {
-          sums[n].upper[0] = metal::fma(upper.v[i], input.v[i], sums[n].upper[0]);
-          sums[n].lower[0] = metal::fma(lower.v[i], input.v[i], sums[n].lower[0]);
-        }
+        multiply_chunks(sums[n], decode_pair<F, float>(spans + 2 * n, j, table), input);
       }
     }
   }
@@ -79,12 +78,13 @@ struct Dots<false> {
   static METAL_FUNC float total(float sum) { return quads_total(sum); }
 };
 
-// Add this SIMD group's share of the products. `rows` are the lane's two rows of each tile.
+// This SIMD group's share of the products. `rows` are the lane's two rows of each tile.
 template <typename F, typename T, int COLUMNS, int SIMDS, int N, bool TILED, bool NORMED>
-METAL_FUNC void add_dots(
+METAL_FUNC void tile_dots(
     const thread Planes* rows, Inputs x, const threadgroup uint4* table, int simd, uint lane,
     thread Tile* sums) {
   constexpr int SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
+  UNROLL for (int n = 0; n < N; ++n) sums[n] = Tile{};
   UNROLL_TWICE for (int done = 0; done < SPANS; done += STEP) {
     const int first = done + 4 * simd;
     if (SPANS % STEP != 0 && first >= SPANS) break;
@@ -92,19 +92,11 @@ METAL_FUNC void add_dots(
     UNROLL for (int n = 0; n < 2 * N; ++n) spans[n] = F::fetch(rows[n], first + tile_quad(lane));
     Dots<TILED>::template add<F, T, N, NORMED>(spans, x, first, table, lane, sums);
   }
-}
-
-// The same for one token, and one tile of each of N matrices.
-template <typename F, typename T, int COLUMNS, int SIMDS, int N, bool TILED>
-METAL_FUNC void add_token_dots(
-    const thread Planes* matrices, size_t first_row, const device T* token,
-    const threadgroup uint4* table, int simd, uint lane, thread Tile* sums) {
-  Planes rows[2 * N];
-  UNROLL for (int n = 0; n < 2 * N; ++n) {
-    rows[n] = row_in<F, COLUMNS>(matrices[n / 2], first_row + tile_row(lane) + 8 * (n & 1));
+  const float unit = TILED ? unit_of<F, T>() : 1.0f;
+  UNROLL for (int i = 0; i < 2 * N; ++i) {
+    sums[i / 2].upper[i % 2] *= unit;
+    sums[i / 2].lower[i % 2] *= unit;
   }
-  const Inputs x = {words_of(token), 1, 0, words_of(token)};
-  add_dots<F, T, COLUMNS, SIMDS, N, TILED, false>(rows, x, table, simd, lane, sums);
 }
 
 // Leave each SIMD group's sums at `shares[(simd * TOKENS + token) * 16 * N + row]`.

@@ -7,6 +7,7 @@
 
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define UNROLL_TWICE _Pragma("clang loop unroll_count(2)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 
 namespace dsv4 {
 
@@ -121,6 +122,18 @@ METAL_FUNC void multiply_add(
     thread Tile& tile, const thread Left<T>& left, const thread Right<T>& right) {
   fragment_product(tile.upper, left.upper.v, right.values);
   fragment_product(tile.lower, left.lower.v, right.values);
+}
+
+// Two rows times one token, with every lane on chunks of its own. Summed over the SIMD group,
+// `lane_share` of the tile's `upper` and `lower` then gives the two products.
+template <typename T>
+METAL_FUNC void multiply_lanes(
+    thread Tile& tile, const thread Left<T>& left, const thread Eight<T>& input) {
+  multiply_chunks(tile, left, input);
+}
+
+METAL_FUNC float lane_share(const thread float* sums, uint) {
+  return sums[0];
 }
 
 }  // namespace dsv4

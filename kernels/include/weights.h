@@ -3,6 +3,8 @@
 // A decoder reads a row in spans of 32 values. It provides:
 //   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane
 //   CODEBOOK_WORDS            the size of its lookup table, or 0
+//   CODED                     whether it gives its values in Eight's unit(), and not as they are
+//   JOINS                     whether a row's scales follow its weights, where alignment allows
 //   Span, fetch(row, s)       the loads for span s, apart from the arithmetic so they can run ahead
 //   decode<T>(span, j, table)   chunk j, 0..3, of the span; j is known at compile time
 
@@ -24,16 +26,21 @@ METAL_FUNC Planes planes_of(
   return planes;
 }
 
-// A matrix of one plane has each row's scales after its weights.
 template <typename F, int COLUMNS>
 METAL_FUNC Planes row_in(Planes planes, size_t row) {
   constexpr int WEIGHTS = COLUMNS / 32 * F::WEIGHT_BITS / 8;
   constexpr int SCALES = COLUMNS / 32 * F::SCALE_BITS / 8;
-  const bool joined = planes.scales == planes.weight;
-  planes.weight += row * (joined ? WEIGHTS + SCALES : WEIGHTS);
-  planes.scales += joined ? row * (WEIGHTS + SCALES) + WEIGHTS : row * SCALES;
+  constexpr bool JOINED = F::JOINS && (WEIGHTS + SCALES) % 16 == 0;
+  planes.weight += row * (JOINED ? WEIGHTS + SCALES : WEIGHTS);
+  planes.scales = JOINED ? planes.weight + WEIGHTS : planes.scales + row * SCALES;
   planes.biases += row * SCALES;
   return planes;
+}
+
+// What a sum of products with `F::decode<T>` must be multiplied by.
+template <typename F, typename T>
+METAL_FUNC float unit_of() {
+  return F::CODED ? Eight<T>::unit() : 1.0f;
 }
 
 // Copy a decoder's codebook to threadgroup memory. Every thread of the group must call this.
@@ -60,6 +67,7 @@ METAL_FUNC float fetch_value(const device uchar* bytes, int i) {
 template <typename S>
 struct Dense {
   enum { WEIGHT_BITS = 256 * sizeof(S), SCALE_BITS = 0, CODEBOOK_WORDS = 0 };
+  enum { CODED = 0, JOINS = 0 };
   struct Span { uint words[8 * sizeof(S)]; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -79,6 +87,7 @@ struct Dense {
 template <int BITS>
 struct Microscaled {
   enum { WEIGHT_BITS = 32 * BITS, SCALE_BITS = 8, CODEBOOK_WORDS = 0 };
+  enum { CODED = BITS == 4, JOINS = 0 };
   struct Span { uint words[BITS]; uint scale; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
@@ -90,12 +99,9 @@ struct Microscaled {
 
   template <typename T>
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    if (BITS == 4) return Eight<T>::e2m1(span.words[j], power_of_two(span.scale));
     float out[8];
-    if (BITS == 4) {
-      decode_e2m1(span.words[j], power_of_two(span.scale), out);
-    } else {
-      decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
-    }
+    decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
     return Eight<T>::of(out);
   }
 };
@@ -103,6 +109,7 @@ struct Microscaled {
 template <int BITS, int GROUP, typename S>
 struct Affine {
   enum { WEIGHT_BITS = 32 * BITS, SCALE_BITS = 256 * sizeof(S) / GROUP, CODEBOOK_WORDS = 0 };
+  enum { CODED = 0, JOINS = 0 };
   struct Span { uint words[BITS]; float scale; float bias; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {

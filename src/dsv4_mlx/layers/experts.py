@@ -99,7 +99,7 @@ class MoE(nn.Module):
         if few and all(len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)):
             up, down = ((routed[n].format, shared[n].format) for n in (0, 2))
             sizes = (x.shape[-1], shared[0].rows, self.used)
-            op = FewExperts(up, down, x.dtype, *sizes, self.limit, few=chosen.size < 8)
+            op = FewExperts(up, down, x.dtype, *sizes, self.limit, chosen.size // self.used)
             return backend.run(op, x, chosen, weights, routed, shared)
         rows, ids, block = x.flatten(0, -2), chosen.flatten(0, -2), _MAX_PAIRS // self.used
         ordered = bool(routed) or chosen.size >= _SORT_FROM

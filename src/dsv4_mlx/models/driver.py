@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -26,8 +24,6 @@ CHUNK = 4096
 """The most tokens, over the whole batch, in one pass. It bounds scratch memory."""
 _CATCH_UP = 2048
 """Tokens in one pass when a trimmed cache reads them again."""
-_PACED_FROM = 512
-"""A pass of this many tokens is computed in the call, two layers at a time."""
 
 Outputs = tuple[mx.array, mx.array]
 """Logits, and what a drafter goes on from."""
@@ -109,8 +105,6 @@ class Driver:
         # The features are not tied: a caller that kept them lazy would hold the row buffers.
         logits = mx.depends(logits, made)
         commit(cache, work)
-        if tokens.size >= _PACED_FROM:
-            _pace(cache)
         return logits, features
 
     def _catch_up(self, model: Model, cache: list[LayerCache], early: bool) -> mx.array | None:
@@ -195,19 +189,6 @@ def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[Laye
     step = Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch)
     step.inputs = model.inputs(tokens, (History(),) * batch)
     return step, cache
-
-
-def _pace(cache: list[LayerCache]) -> None:
-    """Start each layer only when the last but one is done.
-
-    MLX frees a layer's scratch when the GPU has finished with it, and would submit about five
-    layers ahead. What only the logits need stays lazy.
-    """
-    # Inside mx.compile or mx.grad, MLX refuses before it starts anything.
-    with suppress(ValueError):
-        for before, entry in pairwise(cache):
-            mx.async_eval(entry.arrays)
-            mx.eval(before.arrays)
 
 
 def _checked(tokens: Any) -> mx.array:

@@ -18,11 +18,11 @@ import mlx.core as mx
 from ..backend import Op, Size, Target
 from .examples import Draw
 from .matrix import Matrix, WeightFormat, random_matrix
-from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns, simds_for
+from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns
 from .products import exact_product
 
-_RESIDENT = 4
-"""These kernels wait on memory, so more threads on a core gain more than more registers do."""
+_BAND = 4
+"""Rows of a routed expert that a SIMD group takes at a time."""
 
 
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
@@ -43,8 +43,7 @@ class FewExperts(Op):
     inner: int
     used: int
     limit: float
-    few: bool
-    """Whether `chosen` has under 8 entries, which Metal passes in another address space."""
+    tokens: int
 
     def reference(
         self,
@@ -54,15 +53,14 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
-        def expert(x: mx.array, w: Sequence[Matrix], ids: mx.array | None) -> mx.array:
+        def expert(x: mx.array, w: Sequence[Matrix], ids: mx.array | None, gain: Any) -> mx.array:
             hidden = swiglu(exact_product(x, w[0], ids), exact_product(x, w[1], ids), self.limit)
-            return exact_product(hidden.astype(self.dtype), w[2], ids)
+            return exact_product((gain * hidden).astype(self.dtype), w[2], ids)
 
-        each = expert(
-            mx.repeat(x.reshape(-1, self.width), self.used, axis=0), routed, chosen.flatten()
-        )
-        total = (each.reshape(*chosen.shape, -1) * weights[..., None]).sum(axis=-2)
-        return (total + expert(x, shared, None)).astype(self.dtype)
+        pairs = mx.repeat(x.reshape(-1, self.width), self.used, axis=0)
+        each = expert(pairs, routed, chosen.flatten(), weights.reshape(-1, 1))
+        total = each.reshape(*chosen.shape, -1).sum(axis=-2)
+        return (total + expert(x, shared, None, 1)).astype(self.dtype)
 
     def kernel(
         self,
@@ -73,37 +71,37 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
-        tokens = x.size // self.width
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
-        sizes["TILED"] = target.tiles.tiled_from == 1
+        sizes |= {"TOKENS": self.tokens, "TILED": self.tokens >= target.tiles.tiled_from}
+        sizes |= {"T": self.dtype, "BAND": _BAND}
         inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
         (hidden,) = target.launch(
             "experts_up",
-            inputs | {"x": x, "chosen": chosen},
-            {"hidden": ((tokens, self.used + 1, self.inner), self.dtype)},
-            groups=(self.inner // ROW_BLOCK, self.used + 1, tokens),
-            simds=simds_for(self.width // 2),
-            template=sizes | {"T": self.dtype, "TABLE": table},
+            inputs | {"x": x, "chosen": chosen, "weights": weights},
+            {"hidden": ((self.tokens, self.used + 1, self.inner), self.dtype)},
+            groups=(self.inner // ROW_BLOCK, self.tokens * self.used + 1, 1),
+            simds=ROW_BLOCK // _BAND,
+            template=sizes | {"TABLE": table},
             defines=defines | {"LIMIT": self.limit or "INFINITY"},
-            resident=_RESIDENT,
+            resident=6,
         )
         inputs, defines, table = _bind(self.down, routed[2:], shared[2:])
         return target.launch(
             "experts_down",
-            inputs | {"x": hidden, "chosen": chosen, "weights": weights},
+            inputs | {"x": hidden, "chosen": chosen},
             {"out": (x.shape, self.dtype)},
-            groups=(self.width // ROW_BLOCK, tokens, 1),
-            simds=simds_for(self.inner),
-            template=sizes | {"T": self.dtype, "TABLE": table},
+            groups=(self.width // ROW_BLOCK, 1, 1),
+            simds=2 * ROW_BLOCK // _BAND,
+            template=sizes | {"TABLE": table},
             defines=defines,
-            resident=_RESIDENT,
+            resident=2,
         )[0]
 
     def unsupported(self) -> str | None:
         return ragged_columns(self.width, self.inner)
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, tokens, experts = Draw(), 1 if self.few else -(-8 // self.used), 3
+        draw, tokens, experts = Draw(), self.tokens, 3
         shapes = [(self.inner, self.width)] * 2 + [(self.width, self.inner)]
         routed, shared = (
             [
