@@ -68,9 +68,7 @@ def test_rows_come_from_a_file_as_codes_then_scales(tmp_path, count, apart):
         with path.open("rb") as file:
             planes.append(MappedPlane(file, 5003, *part.shape))
     ngrams, tokens = small(*planes), np.random.RandomState(1).randint(0, 50, (2, 3 + count))
-    want = np.split(TABLE[ngrams.rows(tokens)[:, :, 0]], [64], axis=-1)
-    want = np.concatenate([part.reshape(2, count, -1) for part in want], axis=-1)
-    assert np.array_equal(ngrams.lookup(tokens)[0], want)
+    assert np.array_equal(ngrams.lookup(tokens)[0], TABLE[ngrams.rows(tokens)[:, :, 0]])
 
 
 def test_a_prompts_rows_are_read_ahead_of_their_use(monkeypatch):

@@ -18,8 +18,8 @@ class Engram(nn.Module):
         super().__init__()
         assert config.engram is not None
         copies, width = config.hc_mult, config.hidden_size
-        self.codes, self.eps = config.engram.lookups * config.engram.head_dim, config.rms_norm_eps
-        self.wkv = nn.Linear(self.codes, (copies + 1) * width, bias=False)
+        self.codes, self.eps = config.engram.head_dim, config.rms_norm_eps
+        self.wkv = nn.Linear(config.engram.lookups * self.codes, (copies + 1) * width, bias=False)
         self.q_weight, self.k_weight = mx.ones((copies, width)), mx.ones((copies, width))
 
     def __call__(
@@ -27,10 +27,11 @@ class Engram(nn.Module):
     ) -> mx.array:
         """The streams `[batch, tokens, copies, hidden]`, with the memory of `rows` added.
 
-        `rows` is uint8 `[batch, tokens, bytes]`: a token's FP8 codes, then all their scales.
+        `rows` is uint8 `[batch, tokens, lookups, bytes]`: a row's FP8 codes, then their scales.
         Nothing is added where `visual` is true.
         """
-        codes, scales = mx.split(mx.stop_gradient(rows), [self.codes], axis=-1)
+        parts = mx.split(mx.stop_gradient(rows), [self.codes], axis=-1)
+        codes, scales = (part.flatten(2) for part in parts)
         x = mx.dequantize(codes.view(mx.uint32), scales, mode="mxfp8", dtype=values.dtype)
         (kv,) = project(backend, x, [self.wkv])
         op = EngramGate(values.dtype, values.shape[2], values.shape[3], self.eps)

@@ -117,8 +117,8 @@ class NGrams:
         return hashes[..., 1:].repeat(self.config.n_heads, axis=-1) % self.primes + self._starts
 
     def lookup(self, tokens: np.ndarray) -> list[mx.array]:
-        """For each Engram layer, the bytes of those rows, as `layers.engram.Engram` takes them."""
-        rows, width = self.rows(tokens), self.config.head_dim
+        """For each Engram layer, those rows: uint8 `[batch, count, lookups, bytes]`."""
+        rows = self.rows(tokens)
         leading = rows.shape[:2]
         if math.prod(leading) <= _FEW:
             for layer, table in enumerate(self.tables):
@@ -127,8 +127,7 @@ class NGrams:
         found = []
         for layer, table in enumerate(self.tables):
             parts = [plane.take(rows[:, :, layer]) for plane in table]
-            parts = parts if len(parts) > 1 else [parts[0][..., :width], parts[0][..., width:]]
-            found.append(mx.array(np.concatenate([p.reshape(*leading, -1) for p in parts], -1)))
+            found.append(mx.array(np.concatenate(parts, axis=-1) if parts[1:] else parts[0]))
         if leading[1] > _FEW:
             self._read_ahead(leading[1])
         return found
