@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from dsv4_mlx.backend import Backend
 from dsv4_mlx.config import Config
 from dsv4_mlx.models import model_class
 from dsv4_mlx.weights.build import with_draft_ratio
@@ -49,6 +50,13 @@ SETTINGS_41 = SETTINGS | {
     "engram_head_dim": 64,
     "engram_compressed_vocab_size": 50,
 }
+
+
+class References(Backend):
+    """Takes the decisions of a GPU backend, compiling included, but runs the references."""
+
+    def run(self, op, *args):
+        return op.reference(*args)
 
 
 def small_model_41(round_trips=False, dtype=mx.float32, **settings):

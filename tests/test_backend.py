@@ -7,6 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from small_model import References
 
 import dsv4_mlx
 from dsv4_mlx.backend import Backend, open_backend, sources, targets
@@ -126,13 +127,6 @@ def test_kernels_that_differ_only_in_an_argument_s_type_have_their_own_names(tmp
     assert len(set(names)) == 2
 
 
-class References(Backend):
-    """Takes the decisions of a GPU backend, compiling included, but runs the references."""
-
-    def run(self, op, *args):
-        return op.reference(*args)
-
-
 def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, monkeypatch):
     # Tracing is what matters here, and the CPU would spend a minute compiling fused kernels.
     traces, compiling = [], References(targets.CUDA)
@@ -140,12 +134,12 @@ def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, mon
     def trace_once(step):
         seen = set()
 
-        def call(tokens, cursor, arrays, inputs, closing):
-            key = (closing, str([[a.shape for a in held.values()] for held in arrays]))
+        def call(tokens, carry, arrays, inputs, closing):
+            key = (closing, str([[a.shape for a in held.values()] for held in arrays.values()]))
             if key not in seen:
                 seen.add(key)
-                traces.append(int(cursor[0][0, 0]))
-            return step(tokens, cursor, arrays, inputs, closing)
+                traces.append(int(carry["cursor"][0][0, 0]))
+            return step(tokens, carry, arrays, inputs, closing)
 
         return call
 

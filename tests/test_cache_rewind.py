@@ -8,7 +8,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from small_model import small_model, some_tokens, worst
+from small_model import References, small_model, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
@@ -76,13 +76,6 @@ def test_read_gives_the_features_of_every_token(model, monkeypatch):
     monkeypatch.setattr(driver, "CHUNK", 7)
     for got, wanted in zip(model.read(row, model.make_cache()), want, strict=True):
         assert worst(got, wanted) < 1e-4
-
-
-class References(Backend):
-    """Takes the decisions of a GPU backend, compiling included, but runs the references."""
-
-    def run(self, op, *args):
-        return op.reference(*args)
 
 
 def test_compiled_steps_snapshot_trim_and_batch(model, monkeypatch):

@@ -91,6 +91,12 @@ class Entry:
         # Arrays are replaced and never changed, so copies can share them.
         return self.__copy__()
 
+    def take_buffers(self, later: Entry) -> None:
+        """Use the buffers of a copy that has read on. They differ only beyond this entry's rows."""
+        if self.arrays:
+            self.arrays |= {name: later.arrays[name] for name in self.layout.buffers}
+            self.room = later.room
+
     def become(self, other: Entry) -> None:
         self.__dict__ = other.__dict__
 

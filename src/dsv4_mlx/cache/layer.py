@@ -146,7 +146,7 @@ class LayerCache(Entry):
         # A new handle, so that the write cannot reach a copy of this cache. MLX still writes in
         # place when nothing else holds the buffer.
         buffer = self.arrays[name] = mx.array(self.arrays[name])
-        buffer[mx.arange(rows.shape[0])[:, None], step.groups(self.layout.ratio)] = rows
+        buffer[step.batch_rows(), step.groups(self.layout.ratio)] = rows
 
     def _mark(
         self, step: Step, name: str, ring: mx.array, fresh: Callable[[slice, slice], mx.array]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,7 +53,8 @@ class Step:
     """`[batch, tokens]`."""
     cursor: mx.array
     extents: Mapping[int, Extent]
-    _tables: dict[object, mx.array] = field(default_factory=dict)
+    tables: dict[object, mx.array] = field(default_factory=dict)
+    """What the methods below have worked out so far."""
     marks: Sequence[Mark] = ()
     """Those that the rings will have forgotten by the end of the chunk."""
     inputs: Mapping[str, mx.array] = field(default_factory=dict)
@@ -61,6 +62,8 @@ class Step:
     shared: Shared = field(default_factory=Shared)
     ringless: bool = False
     """Whether the windows hold nothing of use, so that attention stops at the chunk's start."""
+    built: Callable[[int], None] = lambda number: None
+    """Told the number of each layer once its cache is up to date."""
 
     @classmethod
     def at(
@@ -71,25 +74,31 @@ class Step:
 
     def turns(self, rope: Rope) -> mx.array:
         """The rotary table at each token."""
-        if rope not in self._tables:
+        if rope not in self.tables:
             batch, tokens = self.tokens.shape
-            self._tables[rope] = turns_at(rope, positions(self.cursor, batch, 0, tokens))
-        return self._tables[rope]
+            self.tables[rope] = turns_at(rope, positions(self.cursor, batch, 0, tokens))
+        return self.tables[rope]
 
     def groups(self, ratio: int) -> mx.array:
         """`[batch, closing]`: the numbers of the groups that this chunk may complete."""
-        if ratio not in self._tables:
+        if ratio not in self.tables:
             first = self.cursor[: self.tokens.shape[0], :1] // ratio
-            self._tables[ratio] = first + mx.arange(self.extents[ratio].closing, dtype=mx.int32)
-        return self._tables[ratio]
+            self.tables[ratio] = first + mx.arange(self.extents[ratio].closing, dtype=mx.int32)
+        return self.tables[ratio]
+
+    def batch_rows(self) -> mx.array:
+        """`[batch, 1]`: 0, 1, 2 and so on."""
+        if "batch" not in self.tables:
+            self.tables["batch"] = mx.arange(self.tokens.shape[0])[:, None]
+        return self.tables["batch"]
 
     def group_turns(self, rope: Rope, ratio: int) -> mx.array:
         """The rotary table at the first position of each of those groups."""
         if not self.extents[ratio].closing:
             return mx.zeros((self.tokens.shape[0], 0, ROPE_DIMS))
-        if (rope, ratio) not in self._tables:
-            self._tables[rope, ratio] = turns_at(rope, self.groups(ratio) * ratio)
-        return self._tables[rope, ratio]
+        if (rope, ratio) not in self.tables:
+            self.tables[rope, ratio] = turns_at(rope, self.groups(ratio) * ratio)
+        return self.tables[rope, ratio]
 
 
 def extents_of(offsets: Sequence[int], lengths: Sequence[int]) -> dict[int, Extent]:

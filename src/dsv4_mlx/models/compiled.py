@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
-from ..cache import LayerCache, Step
-from ..cache.step import Extent, extents_of
+from ..cache import LayerCache, Step, fork
+from ..cache.step import Extent, Shared, extents_of
 from ..ops.cursor import cursor_rows, join_cursor
+from ..ops.hyper_mix import Streams
+from ..ops.shortlist import Blocks
 
 if TYPE_CHECKING:
     from .v4 import Model
 
 _KEPT = 8
 """How many shapes of step stay compiled."""
+_STAGE = 8
+"""Layers in each graph of a step that is started in stages."""
 
-Arrays = list[dict[str, mx.array]]
-Graph = Callable[..., tuple[mx.array, mx.array, Arrays]]
+Arrays = dict[str, mx.array]
+Carry = dict[str, Any]
+"""What one stage leaves for the next, in the plain containers that `mx.compile` takes."""
+Graph = Callable[..., tuple[Carry, list[Arrays]]]
 
 
 class CompiledSteps:
@@ -34,7 +40,7 @@ class CompiledSteps:
     """
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, Graph] = {}
+        self._graphs: dict[Any, dict[range, Graph]] = {}
         self._containers: list[Iterable[Any]] = []
         self._contents: list[Any] = []
 
@@ -54,47 +60,95 @@ class CompiledSteps:
         self,
         model: Model,
         tokens: mx.array,
-        offsets: Sequence[int],
         lengths: Sequence[int],
         cache: list[LayerCache],
         inputs: dict[str, mx.array],
+        start: Callable[[range, Carry], None] | None,
     ) -> tuple[mx.array, mx.array]:
-        """What `model.forward` gives."""
+        """What `model.forward` gives. With `start`, that is called on each stage but the last."""
         self._follow(model)
         capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.buffers}
-        extents = extents_of(offsets, lengths)
+        extents = extents_of(cache[0].offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
-        held = [entry.arrays for entry in cache]
-        arguments = (tokens, cursor_rows(offsets, lengths), held, inputs)
-        key = (tokens.shape, *capacity.values(), model.backend, model.dtype, model.round_trips)
-        graph = self._graphs.pop(key, None)
-        if graph is None:
-            graph = _compile(model, capacity)
+        cursor = cursor_rows(cache[0].offsets, lengths)
+        size = _STAGE if start else len(cache)
+        key = tokens.shape, size, *capacity.values(), model.backend, model.dtype, model.round_trips
+        stages = self._graphs.pop(key, None)
+        if stages is None:
+            spans = [range(len(cache))[at : at + size] for at in range(0, len(cache), size)]
+            stages = {numbers: _compile(model, capacity, numbers) for numbers in spans}
             if tokens.shape[1] == 1:
                 # Trace what later steps will need now, so that none of them stalls.
                 for small in range(1 in capacity, len(capacity) + 1):
-                    graph(*arguments, tuple(int(r in sorted(capacity)[:small]) for r in capacity))
-        self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: graph}
-        logits, features, arrays = graph(*arguments, closing)
-        for entry, updated in zip(cache, arrays, strict=True):
-            entry.arrays = updated
-        return logits, features
+                    later = tuple(int(r in sorted(capacity)[:small]) for r in capacity)
+                    _replay(stages, tokens, cursor, fork(cache), inputs, later, None)
+        self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: stages}
+        return _replay(stages, tokens, cursor, cache, inputs, closing, start)
 
 
-def _compile(model: Model, capacity: dict[int, int]) -> Graph:
-    def step(
+def _replay(
+    stages: dict[range, Graph],
+    tokens: mx.array,
+    cursor: list[mx.array],
+    cache: list[LayerCache],
+    inputs: dict[str, mx.array],
+    closing: tuple[int, ...],
+    start: Callable[[range, Carry], None] | None,
+) -> tuple[mx.array, mx.array]:
+    carry: Carry = {"cursor": cursor, "source": None}
+    for numbers, graph in stages.items():
+        read = [*numbers] if carry["source"] is None else [carry["source"], *numbers]
+        carry, arrays = graph(tokens, carry, {n: cache[n].arrays for n in read}, inputs, closing)
+        for number, updated in zip(numbers, arrays, strict=True):
+            cache[number].arrays = updated
+        if start and numbers.stop < len(cache):
+            start(numbers, carry)
+    return carry["logits"], carry["features"]
+
+
+def _compile(model: Model, capacity: dict[int, int], numbers: range) -> Graph:
+    def stage(
         tokens: mx.array,
-        cursor: list[mx.array],
-        arrays: Arrays,
+        carry: Carry,
+        arrays: dict[int, Arrays],
         inputs: dict[str, mx.array],
         closing: tuple[int, ...],
-    ) -> tuple[mx.array, mx.array, Arrays]:
+    ) -> tuple[Carry, list[Arrays]]:
         extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
         cache = model.make_cache()
-        for entry, held in zip(cache, arrays, strict=True):
-            entry.arrays = dict(held)
-        at = Step(model.backend, tokens, join_cursor(cursor), extents, inputs=inputs)
-        logits, features = model.forward(at, cache)
-        return logits, features, [entry.arrays for entry in cache]
+        for number, held in arrays.items():
+            cache[number].arrays = dict(held)
+        cursor = carry["cursor"] if numbers.start else join_cursor(carry["cursor"])
+        step = Step(model.backend, tokens, cursor, extents, inputs=inputs)
+        streams, means = (
+            _resume(carry, step, cache) if numbers.start else (model.embedded(step), [])
+        )
+        streams, more = model.run_layers(numbers, streams, step, cache)
+        if numbers.stop < len(cache):
+            carry = _suspend(streams, means + more, step, cache)
+        else:
+            logits, features = model.outputs(streams, means + more, step)
+            carry = {"logits": logits, "features": features}
+        return carry, [cache[number].arrays for number in numbers]
 
-    return mx.compile(step)
+    return mx.compile(stage)
+
+
+def _suspend(streams: Streams, means: list[mx.array], step: Step, cache: list[LayerCache]) -> Carry:
+    shared = step.shared
+    return {
+        "streams": list(streams),
+        "means": means,
+        "cursor": step.cursor,
+        "tables": step.tables,
+        "source": None if shared.source is None else cache.index(shared.source),
+        "picks": shared.picks,
+        "blocks": shared.blocks and list(shared.blocks),
+    }
+
+
+def _resume(carry: Carry, step: Step, cache: list[LayerCache]) -> tuple[Streams, list[mx.array]]:
+    source = None if carry["source"] is None else cache[carry["source"]]
+    step.shared = Shared(source, carry["picks"], carry["blocks"] and Blocks(*carry["blocks"]))
+    step.tables = dict(carry["tables"])
+    return Streams(*carry["streams"]), carry["means"]

@@ -16,6 +16,7 @@ from ..ops.cursor import RING_SLACK
 from ..ops.index_scores import KEY_BLOCK
 from ..ops.matvec import MAX_TOKENS
 from .compiled import CompiledSteps
+from .flow import Flow
 
 if TYPE_CHECKING:
     from .v4 import Model
@@ -24,6 +25,8 @@ CHUNK = 4096
 """The most tokens, over the whole batch, in one pass. It bounds scratch memory."""
 _CATCH_UP = 2048
 """Tokens in one pass when a trimmed cache reads them again."""
+PACED_FROM = 512
+"""From this many tokens on, a pass is computed while it is built, two layers at a time."""
 
 Outputs = tuple[mx.array, mx.array]
 """Logits, and what a drafter goes on from."""
@@ -81,12 +84,18 @@ class Driver:
             self._compiled.forget()
         digest, inputs = model.backend.alterations, model.inputs(tokens, before)
         after = [h.fed(tokens, row, lengths[row], digest) for row, h in enumerate(before)]
+        flow = Flow(cache, work)
         if model.backend.compiles and decoding and not early:
-            logits, features = self._compiled.run(model, tokens, offsets, lengths, work, inputs)
+            # Nobody can ask for the next step while one that checks drafts, or that needs its
+            # tokens on the host, is running. So those start before they are whole.
+            start = flow.start if count > 1 or inputs else None
+            logits, features = self._compiled.run(model, tokens, lengths, work, inputs, start)
         else:
             step = Step.at(model.backend, tokens, offsets, lengths)
             step.marks = [mark for mark in marks if lengths[mark.row] - mark.tokens > RING_SLACK]
             step.inputs = inputs
+            if tokens.size >= PACED_FROM:
+                step.built = flow.pace
             if early:
                 (logits, features), after[0] = self._stop_early(model, step, work, after[0])
             else:

@@ -24,6 +24,7 @@ from ..cache.whole import commit
 from ..errors import Error
 from ..ops.cursor import RING_SLACK
 from .driver import Driver, Outputs
+from .flow import Flow
 from .inputs import in_images
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class SplitDriver(Driver):
         if history.length:
             # Short trims go back as far as `floor`, so the windows must be right from there on.
             kept = model.config.sliding_window + RING_SLACK
-            features = _decode(model, row, history, history.floor, history.length - kept)[1]
+            features = _decode(model, row, history, history.floor, history.length - kept, True)[1]
             mx.eval(features, [entry.arrays for entry in row])
         row[0].histories = (history._replace(backlog=None),)
         return features
@@ -80,16 +81,17 @@ class SplitDriver(Driver):
         backlog = after.backlog or Backlog(start, True, model.backend)
         after = after._replace(backlog=backlog.plus(model.encode(step, work)))
         assert after.backlog is not None
-        outputs = _decode(model, fork(work), after, start + 1, start)
+        outputs = _decode(model, fork(work), after, start + 1, start, False)
         return outputs, after._replace(backlog=after.backlog.since(after.floor - lag(model)))
 
 
 def _decode(
-    model: Model41, row: list[LayerCache], history: History, length: int, first: int
+    model: Model41, row: list[LayerCache], history: History, length: int, first: int, now: bool
 ) -> Outputs:
     """Run the decoder to the end of `history`, so that it is right for any `length` from that on.
 
-    The outputs begin at position `first`, or with the first token that is read.
+    The outputs begin at position `first`, or with the first token that is read. Unless they are
+    wanted `now`, nothing is computed.
     """
     backlog, stop = history.backlog, history.length
     assert backlog is not None
@@ -102,6 +104,8 @@ def _decode(
     work = fork(row)
     for entry in work:
         entry.reserve(1, 0)  # A row that was taken from a batch has no room to spare.
+    if now:
+        step.built = Flow(row, work).pace
     outputs = model.decode(backlog.between(start, stop), step, work, max(first - start, 0))
     commit(row, work)
     return outputs

@@ -106,9 +106,7 @@ class Model(nn.Module):
         That is the final streams, followed by the mean of the streams after each layer in `taps`.
         """
         streams, means = self.run_layers(range(len(cache)), self.embedded(step), step, cache)
-        values, x = self.hc_head(streams, self.norm, step.backend)
-        features = mx.concatenate([values, *means], axis=2) if means else values
-        return project(step.backend, x, precise=[self.head])[0], features
+        return self.outputs(streams, means, step)
 
     def embedded(self, step: Step) -> Streams:
         x = look_up(self.embed, step.tokens, self.dtype)
@@ -120,6 +118,17 @@ class Model(nn.Module):
         means = []
         for number in numbers:
             streams = self.layers[number](streams, step, cache[number])
+            step.built(number)
             if number in self.taps:
                 means.append(streams.mean())
         return streams, means
+
+    def outputs(
+        self, streams: Streams, means: list[mx.array], step: Step, skip: int = 0
+    ) -> tuple[mx.array, mx.array]:
+        """The results of `forward`, for all but the first `skip` tokens."""
+        values, x = self.hc_head(streams, self.norm, step.backend)
+        features = mx.concatenate([values, *means], axis=2) if means else values
+        if skip:
+            x, features = x[:, skip:], features[:, skip:]
+        return project(step.backend, x, precise=[self.head])[0], features

@@ -15,7 +15,7 @@ from ..config_v41 import Config41
 from ..layers.block import Block
 from ..layers.hyper import Collapse
 from ..layers.lagged_block import LaggedBlock
-from ..layers.linear import look_up, project
+from ..layers.linear import look_up
 from ..ops.hyper_mix import Streams
 from .inputs import HostInputs
 from .split import SplitDriver
@@ -55,9 +55,6 @@ class Model41(Model):
     def inputs(self, tokens: mx.array, histories: Sequence[History]) -> dict[str, mx.array]:
         return self._inputs.gather(self, tokens, histories)
 
-    def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
-        return self.decode(self.encode(step, cache), step, cache)
-
     def embedded(self, step: Step) -> Streams:
         x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult
         if "visual" in step.inputs:
@@ -66,9 +63,11 @@ class Model41(Model):
         return Streams.of(mx.repeat(x[:, :, None], copies, axis=2), shares)
 
     def encode(self, step: Step, cache: list[LayerCache]) -> list[mx.array]:
-        """Go as far as the last rows that a layer makes. Each result is `[batch, tokens, ...]`."""
+        """`forward` as far as the last rows that a layer makes: arrays `[batch, tokens, ...]`."""
         streams, means = self.run_layers(range(self.split), self.embedded(step), step, cache)
-        return [*self.layers[self.split].begin(streams, step, cache[self.split]), *means]
+        begun = self.layers[self.split].begin(streams, step, cache[self.split])
+        step.built(self.split)
+        return [*begun, *means]
 
     def decode(
         self, encoded: list[mx.array], step: Step, cache: list[LayerCache], skip: int = 0
@@ -78,6 +77,4 @@ class Model41(Model):
         streams = self.layers[self.split].finish(values, x, mix, step, cache[self.split])
         means += [streams.mean()] if self.split in self.taps else []
         streams, later = self.run_layers(range(self.split + 1, len(cache)), streams, step, cache)
-        values, x = self.hc_head(streams, self.norm, step.backend)
-        features = mx.concatenate([values, *means, *later], axis=2)[:, skip:]
-        return project(step.backend, x[:, skip:], precise=[self.head])[0], features
+        return self.outputs(streams, means + later, step, skip)
