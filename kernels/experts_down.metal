@@ -6,7 +6,7 @@
 #include "include/experts.h"
 
 // ---- kernel body ----
-constexpr int SPANS = INNER / 32, BANDS = 16 / BAND, PARTS = SIMDS / BANDS;
+constexpr int SPANS = INNER / 32, BAND = 4, BANDS = 16 / BAND, PARTS = SIMDS / BANDS;
 threadgroup uint4 tables[2][TABLE / 4];
 threadgroup float shares[SIMDS * TOKENS * 16];
 threadgroup float parts[PARTS * TOKENS * 16];
@@ -26,8 +26,10 @@ ROLLED for (int token = 0; token < TOKENS; ++token) {
     const size_t expert = chosen[token * USED + at / SPANS];
     const dsv4::Planes rows =
         dsv4::row_in<ROUTED, INNER>(ROUTED_PLANES_0, expert * WIDTH + first + band);
-    const device uint4* input = dsv4::words_of(x + token * (USED + 1) * INNER + 32 * at);
-    dsv4::add_spans<ROUTED, T, INNER, BAND>(rows, at % SPANS, input, live, &tables[0][0], sums);
+    const device uint4* words = dsv4::words_of(x + token * (USED + 1) * INNER + 32 * at);
+    dsv4::Eight<T> input[4] = {};
+    UNROLL for (int j = 0; j < 4 && live; ++j) input[j] = dsv4::Eight<T>::load(words, j);
+    dsv4::add_spans<ROUTED, T, INNER, BAND>(rows, at % SPANS, input, &tables[0][0], sums);
   }
   const float total = dsv4::row_totals<ROUTED, T, BAND>(sums, lane);
   if (lane < BAND) parts[(part * TOKENS + token) * 16 + band + lane] = total;

@@ -101,7 +101,7 @@ MATRIX_OPS = [
     MatMul(Dense(BF16), F32, BF16, 384, stacked=False),
     FewExperts((IQ2, Q8), (Q2, Q8), BF16, 512, 256, 6, 10.0, tokens=1),
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
-    FewExperts((IQ2, IQ2), (Q2, IQ2), BF16, 1280, 256, 3, 10.0, tokens=8),
+    FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
 ]
 ALL = CACHE_OPS + CHOICE_OPS + MATRIX_OPS
 

@@ -1,7 +1,7 @@
 // The inner loops of experts_up.metal and experts_down.metal.
 //
 // The shared expert is decoded once for all the tokens, in tiles. A routed expert meets one token,
-// so there the lanes of a SIMD group take neighbouring spans of a few rows, which they read at once.
+// so there the lanes of a SIMD group take neighbouring spans of a few rows, in one wide read.
 
 #include "include/dots.h"
 
@@ -21,19 +21,16 @@ METAL_FUNC void shared_dots(
   share_sums<N, TOKENS, TILED>(sums, shares, simd, lane);
 }
 
-// Add the products of this lane's `span` of ROWS rows, from `first` on, with the four chunks of `x`.
-// A lane that is not `live` adds nothing.
+// Add the products of this lane's `span` of ROWS rows, from `first` on, with four chunks of `x`.
 template <typename F, typename T, int COLUMNS, int ROWS>
 METAL_FUNC void add_spans(
-    Planes first, int span, const device uint4* x, bool live, const threadgroup uint4* table,
+    Planes first, int span, const thread Eight<T>* x, const threadgroup uint4* table,
     thread Tile* sums) {
   typename F::Span spans[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) spans[r] = F::fetch(row_in<F, COLUMNS>(first, r), span);
   UNROLL for (int j = 0; j < 4; ++j) {
-    Eight<T> input = {};
-    if (live) input = Eight<T>::load(x, j);
     UNROLL for (int r = 0; r < ROWS; r += 2) {
-      multiply_lanes(sums[r / 2], decode_pair<F, T>(spans + r, j, table), input);
+      multiply_lanes(sums[r / 2], decode_pair<F, T>(spans + r, j, table), x[j]);
     }
   }
 }

@@ -21,8 +21,11 @@ from .matrix import Matrix, WeightFormat, random_matrix
 from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns
 from .products import exact_product
 
-_BAND = 4
-"""Rows of a routed expert that a SIMD group takes at a time."""
+_SIMDS = 8
+_MAX_INPUT = 28 << 10
+"""Bytes of a token that fit in threadgroup memory beside a codebook."""
+_CORES = 128
+"""Of a large GPU, on which all the threadgroups of the second launch should be resident at once."""
 
 
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
@@ -55,7 +58,7 @@ class FewExperts(Op):
     ) -> mx.array:
         def expert(x: mx.array, w: Sequence[Matrix], ids: mx.array | None, gain: Any) -> mx.array:
             hidden = swiglu(exact_product(x, w[0], ids), exact_product(x, w[1], ids), self.limit)
-            return exact_product((gain * hidden).astype(self.dtype), w[2], ids)
+            return exact_product(gain * hidden, w[2], ids)
 
         pairs = mx.repeat(x.reshape(-1, self.width), self.used, axis=0)
         each = expert(pairs, routed, chosen.flatten(), weights.reshape(-1, 1))
@@ -72,18 +75,18 @@ class FewExperts(Op):
         shared: Sequence[Matrix],
     ) -> mx.array:
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
-        sizes |= {"TOKENS": self.tokens, "TILED": self.tokens >= target.tiles.tiled_from}
-        sizes |= {"T": self.dtype, "BAND": _BAND}
+        sizes |= {"T": self.dtype, "TOKENS": self.tokens}
+        sizes["TILED"] = self.tokens >= target.tiles.tiled_from
         inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
         (hidden,) = target.launch(
             "experts_up",
             inputs | {"x": x, "chosen": chosen, "weights": weights},
             {"hidden": ((self.tokens, self.used + 1, self.inner), self.dtype)},
             groups=(self.inner // ROW_BLOCK, self.tokens * self.used + 1, 1),
-            simds=ROW_BLOCK // _BAND,
+            simds=_SIMDS,
             template=sizes | {"TABLE": table},
             defines=defines | {"LIMIT": self.limit or "INFINITY"},
-            resident=6,
+            resident=4,
         )
         inputs, defines, table = _bind(self.down, routed[2:], shared[2:])
         return target.launch(
@@ -91,13 +94,15 @@ class FewExperts(Op):
             inputs | {"x": hidden, "chosen": chosen},
             {"out": (x.shape, self.dtype)},
             groups=(self.width // ROW_BLOCK, 1, 1),
-            simds=2 * ROW_BLOCK // _BAND,
+            simds=_SIMDS,
             template=sizes | {"TABLE": table},
             defines=defines,
-            resident=2,
+            resident=min(-(-self.width // (ROW_BLOCK * _CORES)), 4),
         )[0]
 
     def unsupported(self) -> str | None:
+        if self.width * self.dtype.size > _MAX_INPUT:
+            return f"hidden_size is over {_MAX_INPUT // self.dtype.size}"
         return ragged_columns(self.width, self.inner)
 
     def example(self, size: Size) -> tuple[Any, ...]:
