@@ -68,7 +68,7 @@ def test_rows_come_from_a_file_as_codes_then_scales(tmp_path, count, apart):
         with path.open("rb") as file:
             planes.append(MappedPlane(file, 5003, *part.shape))
     ngrams, tokens = small(*planes), np.random.RandomState(1).randint(0, 50, (2, 3 + count))
-    assert np.array_equal(ngrams.lookup(tokens)[0], TABLE[ngrams.rows(tokens)[:, :, 0]])
+    assert np.array_equal(ngrams.lookup(tokens)[0](), TABLE[ngrams.rows(tokens)[:, :, 0]])
 
 
 def test_a_prompts_rows_are_read_ahead_of_their_use(monkeypatch):
@@ -84,5 +84,5 @@ def test_a_prompts_rows_are_read_ahead_of_their_use(monkeypatch):
     for start in range(0, 256, 32):
         module._scout.submit(int).result()
         assert len(ahead) == min(start + 64, 256) * SMALL.lookups
-        ngrams.lookup(tokens[None, start : start + 3 + 32])
+        ngrams.lookup(tokens[None, start : start + 3 + 32])[0]()
     assert ahead == used

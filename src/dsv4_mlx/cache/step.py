@@ -17,6 +17,8 @@ from ..ops.shortlist import Blocks
 if TYPE_CHECKING:
     from .layer import LayerCache
 
+Built = Callable[[int], None]
+
 
 class Extent(NamedTuple):
     """Bounds over the batch for one ratio. The host knows them, so they can size arrays."""
@@ -62,7 +64,7 @@ class Step:
     shared: Shared = field(default_factory=Shared)
     ringless: bool = False
     """Whether the windows hold nothing of use, so that attention stops at the chunk's start."""
-    built: Callable[[int], None] = lambda number: None
+    built: Built = lambda number: None
     """Told the number of each layer once its cache is up to date."""
 
     @classmethod

@@ -89,7 +89,7 @@ class Driver:
             # Nobody can ask for the next step while one that checks drafts, or that needs its
             # tokens on the host, is running. So those start before they are whole.
             start = flow.start if count > 1 or inputs else None
-            logits, features = self._compiled.run(model, tokens, lengths, work, inputs, start)
+            logits, features = self._compiled.run(model, tokens, lengths, work, dict(inputs), start)
         else:
             step = Step.at(model.backend, tokens, offsets, lengths)
             step.marks = [mark for mark in marks if lengths[mark.row] - mark.tokens > RING_SLACK]

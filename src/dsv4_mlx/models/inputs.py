@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -17,6 +17,24 @@ if TYPE_CHECKING:
     from .v41 import Model41
 
 
+class _Arrays(Mapping[str, mx.array]):
+    """Each is made when it is first asked for."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], np.ndarray]], made: dict[str, mx.array]):
+        self._makers, self._made, self._names = makers, made, [*makers, *made]
+
+    def __getitem__(self, name: str) -> mx.array:
+        if name not in self._made:
+            self._made[name] = mx.array(self._makers[name]())
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 class HostInputs:
     def __init__(self) -> None:
         self._latest: tuple[Image, mx.array] | None = None
@@ -27,7 +45,7 @@ class HostInputs:
 
     def gather(
         self, model: Model41, tokens: mx.array, histories: Sequence[History]
-    ) -> dict[str, mx.array]:
+    ) -> Mapping[str, mx.array]:
         """`Step.inputs` for the tokens that follow each history."""
         ngrams, images = model.ngrams, any(history.images for history in histories)
         if model.config.engram and not ngrams:
@@ -48,9 +66,8 @@ class HostInputs:
             if visual.any():
                 rows = [self._embedded(model, history, tokens.shape[1]) for history in histories]
                 inputs = {"visual": mx.array(visual), "embedded": mx.stack(rows)}
-        if ngrams:
-            inputs |= {f"engram.{table}": rows for table, rows in enumerate(ngrams.lookup(ids))}
-        return inputs
+        reads = ngrams.lookup(ids) if ngrams else []
+        return _Arrays({f"engram.{table}": read for table, read in enumerate(reads)}, inputs)
 
     def _embedded(self, model: Model41, history: History, count: int) -> mx.array:
         """`[count, hidden]`: the images' embeddings at the next positions, and zeros elsewhere."""

@@ -6,11 +6,10 @@ import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import IO, Any
 
-import mlx.core as mx
 import numpy as np
 import xxhash
 
@@ -26,6 +25,7 @@ _AHEAD = 4096
 
 # The threads only wait for the disk, so their number is the depth of its queue.
 _readers = ThreadPoolExecutor(32, "engram")
+_fetcher = ThreadPoolExecutor(1, "engram-now")
 _scout = ThreadPoolExecutor(1, "engram-ahead")
 
 
@@ -116,21 +116,22 @@ class NGrams:
         hashes = np.bitwise_xor.accumulate(classes[:, :, None] * self.multipliers, axis=-1)
         return hashes[..., 1:].repeat(self.config.n_heads, axis=-1) % self.primes + self._starts
 
-    def lookup(self, tokens: np.ndarray) -> list[mx.array]:
-        """For each Engram layer, those rows: uint8 `[batch, count, lookups, bytes]`."""
+    def lookup(self, tokens: np.ndarray) -> list[Callable[[], np.ndarray]]:
+        """For each Engram layer, a call that gives those rows: `[batch, count, lookups, bytes]`.
+
+        Many rows are read in the background, while the GPU runs the layers below.
+        """
         rows = self.rows(tokens)
-        leading = rows.shape[:2]
-        if math.prod(leading) <= _FEW:
+        reads = [partial(_read, table, rows[:, :, n]) for n, table in enumerate(self.tables)]
+        if math.prod(rows.shape[:2]) <= _FEW:
             for layer, table in enumerate(self.tables):
                 for plane in table:
                     plane.expect(rows[:, :, layer])
-        found = []
-        for layer, table in enumerate(self.tables):
-            parts = [plane.take(rows[:, :, layer]) for plane in table]
-            found.append(mx.array(np.concatenate(parts, axis=-1) if parts[1:] else parts[0]))
-        if leading[1] > _FEW:
-            self._read_ahead(leading[1])
-        return found
+            return list(reads)
+        started = [_fetcher.submit(read) for read in reads]
+        if rows.shape[1] > _FEW:
+            self._read_ahead(rows.shape[1])
+        return [future.result for future in started]
 
     def prefetch(self, tokens: Sequence[int] | np.ndarray) -> None:
         """Start reading the rows of a prompt. Each lookup then sets off as many more as it used."""
@@ -148,6 +149,11 @@ class NGrams:
             for layer, table in enumerate(self.tables):
                 for plane in table:
                     plane.take(rows[:, layer])
+
+
+def _read(table: Table, rows: np.ndarray) -> np.ndarray:
+    parts = [plane.take(rows) for plane in table]
+    return np.concatenate(parts, axis=-1) if parts[1:] else parts[0]
 
 
 def head_sizes(config: EngramConfig) -> np.ndarray:

@@ -20,7 +20,7 @@ import mlx.core as mx
 from ..cache import LayerCache, Step, fork, snapshots
 from ..cache.backlog import Backlog
 from ..cache.history import History
-from ..cache.whole import commit
+from ..cache.step import Built
 from ..errors import Error
 from ..ops.cursor import RING_SLACK
 from .driver import Driver, Outputs
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 EARLY_EXITS = ("exact", "bounded", "off")
 """`bounded` replays one window only, as DeepSeek's report does, and is an approximation."""
+_HELD_BACK = 4
+"""Encoder layers that take the GPU about as long as the whole decoder's graph takes the host."""
 
 
 def lag(model: Model41) -> int:
@@ -69,7 +71,8 @@ class SplitDriver(Driver):
         if history.length:
             # Short trims go back as far as `floor`, so the windows must be right from there on.
             kept = model.config.sliding_window + RING_SLACK
-            features = _decode(model, row, history, history.floor, history.length - kept, True)[1]
+            first, pace = history.length - kept, Flow(row, row).pace
+            features = _decode(model, row, history, history.floor, first, pace)[1]
             mx.eval(features, [entry.arrays for entry in row])
         row[0].histories = (history._replace(backlog=None),)
         return features
@@ -79,19 +82,33 @@ class SplitDriver(Driver):
     ) -> tuple[Outputs, History]:
         model, start = cast("Model41", model), after.length - step.tokens.shape[1]
         backlog = after.backlog or Backlog(start, True, model.backend)
+        step.built = _spread(step.built, model.split, len(work) - 1)
         after = after._replace(backlog=backlog.plus(model.encode(step, work)))
         assert after.backlog is not None
-        outputs = _decode(model, fork(work), after, start + 1, start, False)
+        outputs = _decode(model, fork(work), after, start + 1, start, step.built)
         return outputs, after._replace(backlog=after.backlog.since(after.floor - lag(model)))
 
 
+def _spread(pace: Built, split: int, last: int) -> Built:
+    """Pace the encoder's last layers over the building of the decoder's, to keep the GPU busy."""
+    first, paced = max(split - _HELD_BACK, 0), -1
+
+    def built(number: int) -> None:
+        nonlocal paced
+        due = min(number, first + (number - first) * (split - first) // max(last - first, 1))
+        while paced < due:
+            paced += 1
+            pace(paced)
+
+    return built
+
+
 def _decode(
-    model: Model41, row: list[LayerCache], history: History, length: int, first: int, now: bool
+    model: Model41, row: list[LayerCache], history: History, length: int, first: int, built: Built
 ) -> Outputs:
     """Run the decoder to the end of `history`, so that it is right for any `length` from that on.
 
-    The outputs begin at position `first`, or with the first token that is read. Unless they are
-    wanted `now`, nothing is computed.
+    The outputs begin at position `first`, or with the first token that is read. `row` is updated.
     """
     backlog, stop = history.backlog, history.length
     assert backlog is not None
@@ -101,11 +118,7 @@ def _decode(
     step.ringless = start > backlog.start or not backlog.joined
     if (visual := in_images(model, history, ids, start)).any():
         step.inputs = {"visual": mx.array(visual[None])}
-    work = fork(row)
-    for entry in work:
+    step.built = built
+    for entry in row:
         entry.reserve(1, 0)  # A row that was taken from a batch has no room to spare.
-    if now:
-        step.built = Flow(row, work).pace
-    outputs = model.decode(backlog.between(start, stop), step, work, max(first - start, 0))
-    commit(row, work)
-    return outputs
+    return model.decode(backlog.between(start, stop), step, row, max(first - start, 0))

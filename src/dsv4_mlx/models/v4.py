@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copyreg
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -96,7 +96,7 @@ class Model(nn.Module):
     def expect(self, tokens: Sequence[int] | np.ndarray) -> None:
         """A hint that these tokens will be read next. V4.1 starts on their Engram rows."""
 
-    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> dict[str, mx.array]:
+    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> Mapping[str, mx.array]:
         """What `forward` needs from the host beside the tokens that follow each history."""
         return {}
 

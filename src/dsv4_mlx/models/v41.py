@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -52,7 +52,7 @@ class Model41(Model):
         if self.ngrams:
             self.ngrams.prefetch(tokens)
 
-    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> dict[str, mx.array]:
+    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> Mapping[str, mx.array]:
         return self._inputs.gather(self, tokens, histories)
 
     def embedded(self, step: Step) -> Streams:
