@@ -110,7 +110,7 @@ def _cost(op: Op, args: tuple[Any, ...], result: Any) -> tuple[float, float]:
         _, chosen, _, routed, _ = args
         return moved - _nbytes(routed) * (1 - chosen.size / len(routed[0].planes[0])), 0
     if isinstance(op, MatMul):
-        return moved, 2 * args[0].size * args[1].rows
+        return moved, 2 * result.size * op.columns
     if isinstance(op, IndexScores):
         return moved, 2 * args[0].size * args[4]
     if isinstance(op, Attend):

@@ -35,14 +35,17 @@ UNROLL for (int n = 0; n < 4; ++n) {
 // A thread carries the same chunk of every (THREADS / 16)th token. A quad decodes a whole span,
 // so chunk j of span q is stored as chunk q of step j.
 const int token = tid >> 4, chunk = tid & 15, place = 4 * (chunk & 3) + (chunk >> 2);
-const device uint4* source = dsv4::words_of(x + size_t(start + token) * COLUMNS) + chunk * WORDS;
+uint sources[CARRIED];
+UNROLL for (int i = 0; i < CARRIED; ++i) {
+  const int pair = PAIR(start + metal::min(token + i * (THREADS / 16), count - 1));
+  sources[i] = (uint(pair / REPEATS) * (COLUMNS / 8) + chunk) * WORDS;
+}
 uint4 carried[CARRIED * WORDS];
 #define CARRY(step)                                                                            \
   UNROLL for (int i = 0; i < CARRIED * WORDS; ++i) {                                           \
-    const int later = i / WORDS * (THREADS / 16);                                              \
     carried[i] = dsv4::make_words(0, 0, 0, 0);                                                 \
-    if (token + later < count) {                                                               \
-      carried[i] = source[(later * (COLUMNS / 8) + 16 * (step)) * WORDS + i % WORDS];          \
+    if (token + i / WORDS * (THREADS / 16) < count) {                                          \
+      carried[i] = dsv4::words_of(x)[sources[i / WORDS] + 16 * (step) * WORDS + i % WORDS];    \
     }                                                                                          \
   }
 CARRY(0)
@@ -78,7 +81,7 @@ const float unit = dsv4::unit_of<F, T>();
 UNROLL for (int o = 0; o < OCTETS; ++o) {
   UNROLL for (int n = 0; n < 2; ++n) {
     if (8 * o + 2 * quad + n >= count) continue;
-    const size_t at = size_t(start + 8 * o + 2 * quad + n) * rows;
+    const size_t at = size_t(PAIR(start + 8 * o + 2 * quad + n)) * rows;
     UNROLL for (int m = 0; m < 2; ++m) {
       const int row = first + 16 * m;
       if (row < rows) dsv4::put(out, at + row, unit * sums[o][m].upper[n]);

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from dsv4_mlx.ops.attend import Attend
 from dsv4_mlx.ops.blocks import BLOCK_FORMATS
+from dsv4_mlx.ops.by_expert import ByExpert
 from dsv4_mlx.ops.compress import Compress
 from dsv4_mlx.ops.engram import EngramGate
 from dsv4_mlx.ops.few_experts import FewExperts
@@ -84,6 +85,8 @@ CACHE_OPS = [
 ]
 CHOICE_OPS = [
     *(TopK(k, rounds) for k, rounds in [(5, True), (512, False), (1024, False), (1024, True)]),
+    ByExpert(16),
+    ByExpert(64),
     Route(256, 6, False, 1.5, few=True),
     Route(384, 6, False, 2.5, few=False),
     Route(20, 6, True, 1.5, few=False),
@@ -95,10 +98,10 @@ MATRIX_OPS = [
     MatVec((Q8, Q8, *[Dense(F16)] * 5), (BF16,) * 2 + (F32,) * 5, BF16, 4096, 1),
     MatVec((FP8, Dense(BF16)), (BF16, F32), BF16, 384, 3, norm_eps=EPS),
     MatVec((FP8,), (F32,), F32, 128, 8, groups=3),
-    MatMul(IQ2, BF16, BF16, 512, stacked=True),
-    MatMul(Q2, F32, F32, 256, stacked=True),
-    MatMul(FP4, BF16, BF16, 128, stacked=True),
-    MatMul(Dense(BF16), F32, BF16, 384, stacked=False),
+    MatMul(IQ2, BF16, BF16, 512, stacked=True, tile=32),
+    MatMul(Q2, F32, F32, 256, stacked=True, tile=16),
+    MatMul(FP4, BF16, BF16, 128, stacked=True, tile=32),
+    MatMul(Dense(BF16), F32, BF16, 384, stacked=False, tile=32),
     FewExperts((IQ2, Q8), (Q2, Q8), BF16, 512, 256, 6, 10.0, tokens=1),
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
     FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),

@@ -6,11 +6,12 @@ from op_cases import BF16, EPS, FP4, FP8, IQ2, Q2, Q8
 
 from dsv4_mlx.backend import Size, targets
 from dsv4_mlx.ops.attend import Attend
+from dsv4_mlx.ops.by_expert import ByExpert
 from dsv4_mlx.ops.cursor import make_cursor
 from dsv4_mlx.ops.few_experts import FewExperts
 from dsv4_mlx.ops.hyper_mix import HyperMix, Streams
 from dsv4_mlx.ops.index_scores import IndexScores
-from dsv4_mlx.ops.matmul import MatMul
+from dsv4_mlx.ops.matmul import MatMul, tile_size
 from dsv4_mlx.ops.matrix import Matrix
 from dsv4_mlx.ops.rows import Fp4Keys, Fp8Rows
 from dsv4_mlx.weights.memory import capacity
@@ -51,10 +52,11 @@ def test_the_last_experts_in_decode(formats, target):
 
 @pytest.mark.parametrize("format", [IQ2, FP4], ids=["q2", "fp4"])
 def test_the_last_experts_in_prefill(format, target):
-    op = MatMul(format, BF16, BF16, 4096, stacked=True)
-    x, stack, ids = args = op.example(Size(1, 509, 0, rows=2048))
+    op = MatMul(format, BF16, BF16, 4096, True, tile_size(target, BF16))
+    x, stack, pairs = args = op.example(Size(1, 509, 0, rows=2048))
     count = count_past(stack.planes[0])
-    got = op.kernel(target, x, stack_after(count, stack), ids + count)
+    far = ByExpert(op.tile).kernel(target, pairs.ids + count, count + len(stack.planes[0]))
+    got = op.kernel(target, x, stack_after(count, stack), far)
     assert op.error(got, op.reference(*args)) <= op.tolerance
 
 

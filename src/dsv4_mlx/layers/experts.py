@@ -13,6 +13,7 @@ from ..backend import Backend
 from ..cache import Step
 from ..config import Config, LayerPlan
 from ..ops import linear as ops
+from ..ops.by_expert import FEWEST
 from ..ops.few_experts import FewExperts, swiglu
 from ..ops.matrix import Dense, Matrix
 from ..ops.matvec import MAX_TOKENS
@@ -102,17 +103,25 @@ class MoE(nn.Module):
             op = FewExperts(up, down, x.dtype, *sizes, self.limit, chosen.size // self.used)
             return backend.run(op, x, chosen, weights, routed, shared)
         rows, ids, block = x.flatten(0, -2), chosen.flatten(0, -2), _MAX_PAIRS // self.used
-        ordered = bool(routed) or chosen.size >= _SORT_FROM
-        each = [
-            self._routed(rows[start : start + block], ids[start : start + block], backend, ordered)
-            for start in range(0, rows.shape[0], block)
-        ]
-        outputs = mx.split(mx.concatenate(each).reshape(*x.shape[:-1], -1), self.used, axis=-1)
+        if len(routed) == 3 and not self.experts.adapted and chosen.size >= FEWEST:
+            each = self._on_kernels(rows, ids.flatten(), routed, backend)
+        else:
+            blocks = (slice(start, start + block) for start in range(0, len(rows), block))
+            each = mx.concatenate([self._sorted(rows[at], ids[at], backend) for at in blocks])
+        outputs = mx.split(each.reshape(*x.shape[:-1], -1), self.used, axis=-1)
         return _weighted_sum(outputs, mx.split(weights, self.used, -1), self._shared(x, backend))
 
-    def _routed(self, x: mx.array, chosen: mx.array, backend: Backend, ordered: bool) -> mx.array:
-        """`[tokens, used, hidden]`. Sorting by expert lets its tokens share one read of it."""
-        ids = chosen.flatten()
+    def _on_kernels(
+        self, x: mx.array, ids: mx.array, matrices: list[Matrix], backend: Backend
+    ) -> mx.array:
+        """`[tokens * used, hidden]`. Our kernel fetches each expert's tokens where they lie."""
+        w1, w3, w2 = matrices
+        apply = partial(ops.project_pairs, backend, pairs=ops.pairs_of(backend, ids, w1, x.dtype))
+        return apply(_activate(apply(x, w1), apply(x, w3), self.limit), w2)
+
+    def _sorted(self, x: mx.array, chosen: mx.array, backend: Backend) -> mx.array:
+        """The same for any modules. Sorting lets an expert's tokens share one read of it."""
+        ids, ordered = chosen.flatten(), chosen.size >= _SORT_FROM
         order = mx.argsort(ids) if ordered else mx.arange(ids.size)
         ids, x = ids[order] if ordered else ids, x[order // self.used]
 
@@ -121,7 +130,7 @@ class MoE(nn.Module):
 
         w = self.experts
         out = apply(w.w2, _activate(apply(w.w1, x), apply(w.w3, x), self.limit))
-        return mx.unflatten(out[mx.argsort(order)] if ordered else out, 0, chosen.shape)
+        return out[mx.argsort(order)] if ordered else out
 
     def _shared(self, x: mx.array, backend: Backend) -> mx.array:
         w = self.shared_experts

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ..backend import Backend
-from .matmul import Dequantize, MatMul
+from .by_expert import FEWEST, ByExpert, Pairs
+from .matmul import Dequantize, MatMul, tile_size
 from .matrix import Dense, Matrix
 from .matvec import MAX_TOKENS, MatVec
 from .products import exact_product, native_gather, native_product
@@ -76,7 +77,8 @@ def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) ->
         return (native_product if native else exact_product)(x, matrix).astype(result)
     if _dequantize_first(x, result):
         return x @ dequantize(backend, matrix, x.dtype, x.shape[-1]).T
-    op = MatMul(matrix.format, result, x.dtype, x.shape[-1], stacked=False)
+    tile = tile_size(backend.target, x.dtype)
+    op = MatMul(matrix.format, result, x.dtype, x.shape[-1], False, tile)
     return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
 
 
@@ -120,13 +122,26 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
     return out.swapaxes(0, 1).reshape(*leading, -1)
 
 
+def pairs_of(backend: Backend, ids: mx.array, stack: Matrix, dtype: mx.Dtype) -> Pairs:
+    return backend.run(ByExpert(tile_size(backend.target, dtype)), ids, len(stack.planes[0]))
+
+
+def project_pairs(backend: Backend, x: mx.array, stack: Matrix, pairs: Pairs) -> mx.array:
+    """Each row of `x` by the matrices of its pairs, on our kernel."""
+    tile = tile_size(backend.target, x.dtype)
+    op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], True, tile)
+    return backend.run(op, x, stack, pairs)
+
+
 def project_experts(
     backend: Backend, x: mx.array, stack: Matrix, ids: mx.array, *, ordered: bool
 ) -> mx.array:
-    """Row i of `x` by matrix `ids[i]`. Our kernel needs `ordered`: the ids ascend."""
-    if ordered and _on_kernel(backend, x, stack, x.dtype):
-        op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], stacked=True)
-        return backend.run(op, x, stack, ids)
+    """Row i of `x` by matrix `ids[i]`. If they are `ordered`, the ids ascend."""
+    if _on_kernel(backend, x, stack, x.dtype):
+        count = ids.size
+        if count < FEWEST:
+            x, ids = mx.tile(x, (FEWEST, 1)), mx.tile(ids, FEWEST)
+        return project_pairs(backend, x, stack, pairs_of(backend, ids, stack, x.dtype))[:count]
     # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
     tokens = ids.size // (8 * stack.planes[0].shape[0])
     if stack.format.native(x.dtype) and _worth_native(backend, tokens):

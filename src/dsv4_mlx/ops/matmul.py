@@ -2,8 +2,8 @@
 
     x       [n, columns]
     matrix  [rows, columns], or [experts, rows, columns]
-    ids     for a stack, int32 [n] in ascending order: the expert that each row of x meets
-    ->      [n, rows]
+    pairs   for a stack, from `ByExpert`: k for each row of x, with the experts that it meets
+    ->      [n, rows], or [n * k, rows]
 
 Weights are rounded to the type of x; sums are float32.
 """
@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..backend.targets import SIMD
+from .by_expert import ByExpert, Pairs
 from .examples import Draw
 from .matrix import Matrix, WeightFormat, random_matrix
 from .matvec import bind_codebooks, ragged_columns
@@ -26,6 +27,10 @@ _SIMDS = 8
 _ROWS_PER_SIMD = 32
 
 
+def tile_size(target: Target | None, dtype: mx.Dtype) -> int:
+    return target.tiles.matmul_tokens if target and dtype.size == 2 else 16
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
     format: WeightFormat
@@ -33,32 +38,38 @@ class MatMul(Op):
     dtype: mx.Dtype
     columns: int
     stacked: bool
+    tile: int
+    """Tokens that share one decoding of the weights: `tile_size` of the target."""
 
-    def reference(self, x: mx.array, matrix: Matrix, ids: mx.array | None) -> mx.array:
-        return exact_product(x, matrix, ids).astype(self.result)
+    def reference(self, x: mx.array, matrix: Matrix, pairs: Pairs | None) -> mx.array:
+        if pairs is None:
+            return exact_product(x, matrix).astype(self.result)
+        x = mx.repeat(x, pairs.ids.size // len(x), axis=0)
+        return exact_product(x, matrix, pairs.ids).astype(self.result)
 
-    def kernel(self, target: Target, x: mx.array, matrix: Matrix, ids: mx.array | None) -> mx.array:
-        tokens = target.tiles.matmul_tokens if x.dtype.size == 2 else 16
+    def kernel(self, target: Target, x: mx.array, matrix: Matrix, pairs: Pairs | None) -> mx.array:
         inputs, (book,), table = bind_codebooks(self.format)
         planes, expression = matrix.bind("m")
         inputs |= planes | {"x": x}
-        count = -(-x.shape[0] // tokens)
-        if ids is not None:
-            inputs["tiles"] = _tiles(ids, matrix.planes[0].shape[0], tokens)
-            count = inputs["tiles"].shape[0]
+        results, count = len(x), -(-len(x) // self.tile)
+        if pairs is not None:
+            inputs |= {"order": pairs.order, "tiles": pairs.tiles}
+            results, count = len(pairs.order), len(pairs.tiles)
         return target.launch(
             "matmul",
             inputs,
-            {"out": ((x.shape[0], matrix.rows), self.result)},
+            {"out": ((results, matrix.rows), self.result)},
             groups=(-(-matrix.rows // (_SIMDS * _ROWS_PER_SIMD)), count, 1),
             simds=_SIMDS,
-            template={"T": x.dtype, "COLUMNS": self.columns, "TOKENS": tokens, "TABLE": table},
+            template={"T": x.dtype, "COLUMNS": self.columns, "TOKENS": self.tile, "TABLE": table},
             defines={
                 "FORMAT": self.format.kernel_type,
                 "PLANES": expression,
                 "CODEBOOK": book,
                 "ROWS": f"mw_shape[{int(self.stacked)}]",
                 "TILE(n, field, plain)": "tiles[3 * (n) + field]" if self.stacked else "(plain)",
+                "PAIR(place)": "order[place]" if self.stacked else "(place)",
+                "REPEATS": "(order_shape[0] / x_shape[0])" if self.stacked else "1",
             },
         )[0]
 
@@ -71,24 +82,9 @@ class MatMul(Op):
         if not self.stacked:
             return x, random_matrix(self.format, draw, size.rows, self.columns), None
         # Expert 1 has no tokens, and the last has most of them.
-        ids = mx.sort(mx.minimum(draw.integers(0, 20, count), 3))
+        ids = mx.minimum(draw.integers(0, 20, 2 * count), 3)
         stack = random_matrix(self.format, draw, 4, size.rows, self.columns)
-        return x, stack, mx.where(ids == 1, 0, ids)
-
-
-def _tiles(ids: mx.array, experts: int, size: int) -> mx.array:
-    """int32 `[n, 3]`: each tile's expert, and the rows of x at which it starts and stops.
-
-    There is room for the worst case, so the host need not wait for the counts. Spare tiles are
-    empty.
-    """
-    edges = mx.searchsorted(ids, mx.arange(experts + 1, dtype=ids.dtype)).astype(mx.int32)
-    counts = (edges[1:] - edges[:-1] + size - 1) // size
-    ends = mx.cumsum(counts)
-    tile = mx.arange(ids.size // size + min(experts, ids.size) + 3, dtype=mx.int32)
-    expert = mx.minimum(mx.searchsorted(ends, tile, side="right"), experts - 1).astype(mx.int32)
-    start = edges[expert] + (tile - (ends - counts)[expert]) * size
-    return mx.stack([expert, start, mx.minimum(start + size, edges[expert + 1])], axis=1)
+        return x, stack, ByExpert(self.tile).reference(mx.where(ids == 1, 0, ids), 4)
 
 
 @dataclass(frozen=True)
