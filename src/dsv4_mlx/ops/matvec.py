@@ -108,6 +108,8 @@ class MatVec(Op):
                 "NORM": "x" if norm is None else "norm",
                 "NORM_EPS": self.norm_eps or 0.0,
             },
+            # It waits on memory, so more threads on a core gain more than more registers do.
+            resident=4,
         )
 
     def unsupported(self) -> str | None:
