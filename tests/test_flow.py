@@ -19,7 +19,7 @@ TOKENS = mx.array([some_tokens(140)])
 @pytest.fixture(params=[small_model, small_model_41])
 def model(request, monkeypatch):
     monkeypatch.setattr(driver, "PACED_FROM", 20)
-    monkeypatch.setattr(compiled, "_STAGE", 1)
+    monkeypatch.setattr(compiled, "_STAGES", range(9))
     if targets.available() is None:
         # The CPU would spend a minute building fused kernels.
         monkeypatch.setattr(compiled.mx, "compile", lambda stage: stage)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, pairwise, starmap
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _KEPT = 8
 """How many shapes of step stay compiled."""
-_STAGE = 8
-"""Layers in each graph of a step that is started in stages."""
+_STAGES = (0, 2, 6, 12, 20, 31, 45)
+"""The first layer of each stage. They lengthen as the host gets ahead of the GPU."""
 
 Arrays = dict[str, mx.array]
 Carry = dict[str, Any]
@@ -71,11 +71,12 @@ class CompiledSteps:
         extents = extents_of(cache[0].offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
         cursor = cursor_rows(cache[0].offsets, lengths)
-        size = _STAGE if start else len(cache)
-        key = tokens.shape, size, *capacity.values(), model.backend, model.dtype, model.round_trips
+        settings = model.backend, model.dtype, model.round_trips
+        key = (tokens.shape, start is None, *capacity.values(), *settings)
         stages = self._graphs.pop(key, None)
         if stages is None:
-            spans = [range(len(cache))[at : at + size] for at in range(0, len(cache), size)]
+            firsts = [first for first in _STAGES if first < len(cache)] if start else [0]
+            spans = starmap(range, pairwise([*firsts, len(cache)]))
             stages = {numbers: _compile(model, capacity, numbers) for numbers in spans}
             if tokens.shape[1] == 1:
                 # Trace what later steps will need now, so that none of them stalls.
