@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -71,7 +72,7 @@ def write(contents: Contents) -> dict[str, mx.array]:
     }
     if isinstance(layout, SharedLayout):
         header["shared"] = {"pooled": _describe(layout.pooled), "decoder": layout.decoder}
-    state = {"header": mx.array(np.frombuffer(json.dumps(header).encode(), np.uint8))}
+    state = {"header": mx.array(_encoded(json.dumps(header)))}
     for name, array in arrays.items():
         if ring := layout.rings.get(name):
             state[name] = rings.cut(array, offsets, _live(ring, offsets))
@@ -82,6 +83,12 @@ def write(contents: Contents) -> dict[str, mx.array]:
         state |= {f"snapshot_{row}_{at}": held for at, held in history.snapshots.items()}
         state |= {f"image_{row}_{i.start}": mx.array(i.pixels.ravel()) for i in history.images}
     return state
+
+
+@lru_cache(16)
+def _encoded(text: str) -> mx.array:
+    """Layers of one kind share it: on CUDA an array from the host is slow to make and free."""
+    return mx.array(np.frombuffer(text.encode(), np.uint8))
 
 
 def _outline(history: History) -> dict[str, Any]:
