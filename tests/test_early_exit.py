@@ -14,6 +14,7 @@ from dsv4_mlx import cache as caches
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.cache.layout import SharedLayout
 from dsv4_mlx.errors import CacheWarning
+from dsv4_mlx.models import v41
 from dsv4_mlx.models.split import lag
 from dsv4_mlx.ops.cursor import RING_SLACK
 from dsv4_mlx.runtime import session
@@ -75,6 +76,19 @@ def test_the_decoder_reads_only_the_tail(caller, mode, tail, tmp_path, monkeypat
     encoder, _, decoder, *_ = model.backend.computed(model, tmp_path)
     assert encoder >= len(PROMPT)
     assert tail <= decoder <= tail + RING_SLACK + 3
+
+
+def test_higher_layers_read_less_of_the_tail(full, tmp_path, monkeypatch):
+    monkeypatch.setattr(v41, "_SHED_EVERY", 1)
+    model = small_model_41()
+    model.backend, model.taps, cache = Counting(), (2, 3), model.make_cache()
+    want = model.read(mx.array([PROMPT[:300]]))[1][:, -RING_SLACK:]
+    model.backend.outputs.clear()
+    model(mx.array([PROMPT[:300]]), cache)
+    assert worst(model.catch_up(cache)[:, -RING_SLACK:], want) < 1e-4
+    assert model.backend.computed(model, tmp_path)[2:] == [86, 86, 63]
+    caches.trim(cache, RING_SLACK)
+    assert worst(model(mx.array([PROMPT[284:290]]), cache)[0], full[284:290]) < 1e-4
 
 
 def test_bounded_replay_is_only_close(full):

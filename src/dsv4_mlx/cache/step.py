@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
@@ -73,6 +73,20 @@ class Step:
     ) -> Step:
         """The step in which batch row b reads `lengths[b]` real tokens from `offsets[b]` on."""
         return cls(backend, tokens, make_cursor(offsets, lengths), extents_of(offsets, lengths))
+
+    def after(self, count: int) -> Step:
+        """The step for layers that make no rows, and that do without its first `count` tokens."""
+        source, picks, blocks = self.shared.source, self.shared.picks, self.shared.blocks
+        blocks = blocks and blocks._replace(numbers=blocks.numbers[:, count:])
+        return replace(
+            self,
+            tokens=self.tokens[:, count:],
+            cursor=self.cursor + mx.array([count, -count]),
+            tables={},
+            inputs={name: values[:, count:] for name, values in self.inputs.items()},
+            shared=Shared(source, None if picks is None else picks[:, count:], blocks),
+            ringless=True,
+        )
 
     def turns(self, rope: Rope) -> mx.array:
         """The rotary table at each token."""

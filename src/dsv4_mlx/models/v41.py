@@ -22,6 +22,9 @@ from .split import SplitDriver
 from .v4 import Model
 from .vision import Aligner, Vision
 
+_SHED_EVERY = 3
+"""Decoder layers between one shortening of the tail and the next, which costs the host a little."""
+
 
 class Model41(Model):
     """An encoder, and a decoder whose layers all read the rows that its first one makes."""
@@ -76,5 +79,13 @@ class Model41(Model):
         values, x, mix, *means = encoded
         streams = self.layers[self.split].finish(values, x, mix, step, cache[self.split])
         means += [streams.mean()] if self.split in self.taps else []
-        streams, later = self.run_layers(range(self.split + 1, len(cache)), streams, step, cache)
-        return self.outputs(streams, means + later, step, skip)
+        for first in range(self.split + 1, len(cache), _SHED_EVERY):
+            # Each layer looks one window back, so the higher ones need ever fewer tokens.
+            reach = (len(cache) - first) * (self.config.sliding_window - 1)
+            if (spare := skip - reach) > 0:
+                streams = Streams(*(part[:, spare:] for part in streams))
+                step, means, skip = step.after(spare), [mean[:, spare:] for mean in means], reach
+            numbers = range(first, min(first + _SHED_EVERY, len(cache)))
+            streams, later = self.run_layers(numbers, streams, step, cache)
+            means += later
+        return self.outputs(streams, means, step, skip)
