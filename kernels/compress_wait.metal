@@ -1,5 +1,5 @@
-// The compressor in a step that completes no group, as most decode steps do: it only keeps its
-// inputs. See ops/compress.py.
+// The compressor in a step that completes no group: it only keeps its inputs. See ops/compress.py.
+// V4 has window.metal do this, unless it is being recorded.
 
 #include "include/open_groups.h"
 

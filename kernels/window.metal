@@ -1,6 +1,9 @@
 // Window rows; see ops/window.py. A SIMD group makes one row: of the chunk, or of the next ring.
+//
+// The SIMD groups after those fill the compressors' rings, of which WAITING(X) lists
+// X(channels, slots, values, gates, ring, next ring).
 
-#include "include/rows.h"
+#include "include/open_groups.h"
 
 // ---- kernel body ----
 using Rows = ROWS;
@@ -8,6 +11,14 @@ const int lane = thread_index_in_simdgroup;
 const int item = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
 const size_t b = threadgroup_position_in_grid.y;
 const int tokens = kv_shape[1], slot = item - tokens;
+
+int rest = slot - SLOTS;
+#define WAIT(channels, slots, values, gates, old, next)                                        \
+  if (rest >= 0 && rest < slots) {                                                             \
+    dsv4::fill_slot<channels, slots>(values, gates, tokens, old, next, cursor, b, rest, lane); \
+  }                                                                                            \
+  rest -= slots;
+WAITING(WAIT)
 if (slot >= SLOTS) return;
 
 const int token =

@@ -35,6 +35,7 @@ def cache_ops(dtype):
     rows, keys = Fp8Rows(512, dtype), Fp4Keys(128, dtype)
     return [
         WindowRows(rows, 144, EPS),
+        WindowRows(rows, 144, EPS, ((24, 2, 1024), (23, 2, 256))),
         Compress(rows, 4, True, EPS),
         Compress(rows, 4, True, EPS, closes=False),
         Compress(rows, 128, False, EPS),

@@ -158,7 +158,7 @@ class Unchecked(Backend):
         return op.kernel(self.target, *args)
 
 
-@pytest.mark.parametrize(("real", "most"), [(targets.METAL, 794), (targets.CUDA, 707)])
+@pytest.mark.parametrize(("real", "most"), [(targets.METAL, 732), (targets.CUDA, 645)])
 @pytest.mark.parametrize("context", [32769, 131073])
 def test_launches_per_decode_step(context, real, most):
     """Decode is bound by launches. Flash's 43 layers make no others than these."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -32,13 +32,19 @@ class LayerCache(Entry):
         self.marked: dict[tuple[Mark, str], mx.array] = {}
         """During a pass, the live part of each ring at the step's marks."""
 
-    def slide(self, step: Step, rope: Rope, kv: mx.array, norm: mx.array) -> Seen:
-        """Put this chunk's rows in the window, and return the window as its queries see it."""
-        layout, ring = self.layout, self.arrays["window"]
-        op = WindowRows(layout.rows, layout.slots, layout.eps)
-        fresh, self.arrays["window"] = step.backend.run(
-            op, kv, norm, step.turns(rope), ring, step.cursor
-        )
+    def slide(
+        self, step: Step, rope: Rope, kv: mx.array, norm: mx.array, **waiting: Sequence[mx.array]
+    ) -> Seen:
+        """Put this chunk's rows in the window, and return the window as its queries see it.
+
+        `waiting` stands in for `compress` if no group completes: each buffer's values and gates.
+        """
+        layout, ring, names = self.layout, self.arrays["window"], [f"open_{n}" for n in waiting]
+        shapes = tuple(layout.compressors[name].ring_shape for name in waiting)
+        op = WindowRows(layout.rows, layout.slots, layout.eps, shapes)
+        others = [(*inputs, self.arrays[f"open_{name}"]) for name, inputs in waiting.items()]
+        fresh, *later = step.backend.run(op, kv, norm, step.turns(rope), ring, step.cursor, *others)
+        self.arrays.update(zip(["window", *names], later, strict=True))
         self._mark(step, "window", ring, lambda *at: fresh[at])
         return Seen(ring, fresh)
 

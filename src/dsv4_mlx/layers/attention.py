@@ -83,9 +83,14 @@ class Attention(AttentionCore):
         queries = [self.wq_b, indexer.wq_b] if indexer else [self.wq_b]
         q, *index_q = project(backend, latent, queries, norm=self.q_norm)
 
-        window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
-        for n, compressor in enumerate(compressors):
-            compressor(pooled[2 * n], pooled[2 * n + 1], step, cache)
+        inputs = {c.into: (pooled[2 * n], pooled[2 * n + 1]) for n, c in enumerate(compressors)}
+        if inputs and not step.extents[cache.layout.ratio].closing and not backend.watched:
+            # Most decode steps complete no group, so the compressors need no launch of their own.
+            window = cache.slide(step, self.rope, kv, self.kv_norm.weight, **inputs)
+        else:
+            window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
+            for compressor in compressors:
+                compressor(*inputs[compressor.into], step, cache)
         picks = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
 
         return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, picks), step)

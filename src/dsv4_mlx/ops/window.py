@@ -4,7 +4,10 @@ kv      [batch, tokens, width]   the output of `wkv`
 norm    [width]                  float32
 turns   [batch, tokens, 64]
 ring    [batch, slots, stored]   the rows before this chunk
-->      this chunk's rows [batch, tokens, stored], and the ring after it
+others  the values, gates and ring of each compressor that completes no group; see `Compress`
+->      this chunk's rows [batch, tokens, stored], the ring after it, and the others' rings
+
+Those compressors only keep their inputs, which here takes no launch of its own.
 """
 
 from __future__ import annotations
@@ -22,18 +25,29 @@ from .rows import RowFormat
 
 _SIMDS = 4
 
+Waiting = tuple[mx.array, mx.array, mx.array]
+
 
 @dataclass(frozen=True)
 class WindowRows(Op):
     rows: RowFormat
     slots: int
     eps: float
+    waiting: tuple[tuple[int, int, int], ...] = ()
+    """The `ring_shape` of each of the others."""
 
     def reference(
-        self, kv: mx.array, norm: mx.array, turns: mx.array, ring: mx.array, cursor: mx.array
-    ) -> tuple[mx.array, mx.array]:
+        self,
+        kv: mx.array,
+        norm: mx.array,
+        turns: mx.array,
+        ring: mx.array,
+        cursor: mx.array,
+        *others: Waiting,
+    ) -> list[mx.array]:
         fresh = self.rows.pack(rotate(rms(kv, norm, self.eps), turns))
-        return fresh, advance(ring, fresh, cursor)
+        kept = [advance(held, mx.stack(inputs, axis=2), cursor) for *inputs, held in others]
+        return [fresh, advance(ring, fresh, cursor), *kept]
 
     def kernel(
         self,
@@ -43,30 +57,47 @@ class WindowRows(Op):
         turns: mx.array,
         ring: mx.array,
         cursor: mx.array,
+        *others: Waiting,
     ) -> list[mx.array]:
-        batch, tokens, _ = kv.shape
+        (batch, tokens, _), entries = kv.shape, []
+        inputs = {"kv": kv, "norm": norm, "turns": turns, "ring": ring, "cursor": cursor}
+        outputs = {
+            "fresh": ((batch, tokens, ring.shape[2]), ring.dtype),
+            "next_ring": (ring.shape, ring.dtype),
+        }
+        for n, (values, gates, held) in enumerate(others):
+            inputs |= {f"values{n}": values, f"gates{n}": gates, f"held{n}": held}
+            outputs[f"next{n}"] = (held.shape, held.dtype)
+            slots, _, channels = self.waiting[n]
+            entries.append(f"X({channels}, {slots}, values{n}, gates{n}, held{n}, next{n})")
+        items = tokens + self.slots + sum(shape[0] for shape in self.waiting)
         return target.launch(
             "window",
-            {"kv": kv, "norm": norm, "turns": turns, "ring": ring, "cursor": cursor},
-            {
-                "fresh": ((batch, tokens, ring.shape[2]), ring.dtype),
-                "next_ring": (ring.shape, ring.dtype),
-            },
-            groups=(-(-(tokens + self.slots) // _SIMDS), batch, 1),
+            inputs,
+            outputs,
+            groups=(-(-items // _SIMDS), batch, 1),
             simds=_SIMDS,
             template={"T": self.rows.dtype, "SLOTS": self.slots},
-            defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
+            defines={
+                "ROWS": self.rows.kernel_type,
+                "NORM_EPS": self.eps,
+                "WAITING(X)": " ".join(entries),
+            },
         )
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, width = Draw(), self.rows.width
+        draw, width, (batch, tokens, _, _) = Draw(), self.rows.width, size
         return (
-            draw.normal(size.batch, size.tokens, width, dtype=self.rows.dtype),
+            draw.normal(batch, tokens, width, dtype=self.rows.dtype),
             draw.gains(width),
-            draw.turns(size.batch, size.tokens),
-            draw.rows(self.rows, size.batch, self.slots),
+            draw.turns(batch, tokens),
+            draw.rows(self.rows, batch, self.slots),
             ragged_cursor(size),
+            *(
+                (*draw.normal(2, batch, tokens, shape[2]), draw.normal(batch, *shape))
+                for shape in self.waiting
+            ),
         )
 
     def observe(self, result: Any) -> list[mx.array]:
-        return [self.rows.unpack(rows) for rows in result]
+        return [*map(self.rows.unpack, result[:2]), *result[2:]]
