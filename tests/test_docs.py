@@ -4,9 +4,12 @@ import re
 import runpy
 from pathlib import Path
 
+import mlx.core as mx
 import nbformat
 import pytest
+from mlx.nn.losses import cross_entropy
 from nbclient import NotebookClient
+from small_model import small_model, some_tokens
 
 import dsv4_mlx
 from dsv4_mlx.explore.catalog import KINDS
@@ -48,6 +51,17 @@ def test_scripts(script, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [script.name])
     runpy.run_path(str(script))
     assert capsys.readouterr().out.strip()
+
+
+def test_the_demo_s_training_objective_is_the_model_s_own_loss(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "train_demo")
+    objective = runpy.run_path(str(EXAMPLES / "train_demo" / "objective.py"))
+    model, tokens = small_model(mtp=True), mx.array([some_tokens(258)])
+    want = cross_entropy(model(tokens[:, :-2]), tokens[:, 1:-1], reduction="mean")
+    objective["adapt"](model)
+    batch = objective["Batch"](tokens, mx.arange(256)[None], mx.zeros((1, 256)))
+    total, parts, _ = objective["losses"](model, batch)
+    assert float(parts[0]) == pytest.approx(float(want), rel=1e-4) and total > parts[0]
 
 
 def snippets(page):

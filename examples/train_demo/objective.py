@@ -61,9 +61,9 @@ class _GappedStep(Step):
     positions: mx.array
 
     def turns(self, rope: Rope) -> mx.array:
-        if rope not in self._tables:
-            self._tables[rope] = turns_at(rope, self.positions)
-        return self._tables[rope]
+        if rope not in self.tables:
+            self.tables[rope] = turns_at(rope, self.positions)
+        return self.tables[rope]
 
     def group_turns(self, rope: Rope, ratio: int) -> mx.array:
         return self.turns(rope)[:, ::ratio]
@@ -189,7 +189,7 @@ class _DenseMoE(MoE):
         inner = mx.unflatten(swiglu(gate, up, self.limit), -1, (count, -1))
         inner = inner * (used * weights[..., None]).sum(axis=1)[..., None]
         routed = inner.flatten(1) @ w.w2.weight.swapaxes(1, 2).flatten(0, 1)
-        return (routed + self._tables(rows, step.backend)).reshape(x.shape)
+        return (routed + self._shared(rows, step.backend)).reshape(x.shape)
 
 
 class _Detached(nn.Linear):
