@@ -71,6 +71,15 @@ def test_ds4_s_gguf_gives_the_release_s_logits(case, model, tokens, tmp_path, la
     assert worst(ours(tokens), model(tokens)) < 1e-4
 
 
+def test_a_lazy_model_reads_its_weights_before_it_catches_up(case, model, tokens, tmp_path):
+    path, cache = write_gguf(case, model, tmp_path / "m.gguf"), model.make_cache()
+    lazy = dsv4_mlx.load_model(path, dtype=mx.float32, round_trips=False, lazy=True)
+    model(tokens, cache)
+    dsv4_mlx.cache.trim(cache, 20)
+    lazy.catch_up(cache)
+    assert worst(lazy(tokens[:, 4:], cache), model(tokens)[:, 4:]) < 1e-4
+
+
 def test_llama_cpp_s_schema_is_refused(tmp_path):
     listed = [gguf_files.Listed("per_layer_token_embd.weight", "F32", (32, 4))]
     path = gguf_files.write(tmp_path / "m.gguf", {"general.architecture": "deepseek41"}, listed)

@@ -33,6 +33,10 @@ class LazyModel(Model):
         self._finish()
         return super().read(tokens, cache)
 
+    def catch_up(self, cache: list[LayerCache]) -> mx.array | None:
+        self._finish()
+        return super().catch_up(cache)
+
     def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
         self._finish()
         return super().forward(step, cache)
