@@ -25,28 +25,25 @@ from dsv4_mlx.runtime.timeline import Timeline
 
 STEPS = 128
 """Every alignment with the compressors' groups, once."""
+ROUNDS = 3
 
 
 def report(
     model: Model, context: int = 4096, sizes: Sequence[int] = (2, 6), steps: int = STEPS
-) -> dict[int, float]:
-    """Print the times, and return the cost of each size of pass in plain steps."""
-
-    def timeline() -> Timeline:
-        return Timeline(filled_cache(model, context))
-
-    step = _seconds(plain(model, timeline(), 0, Sampler()), steps)
-    waited = _seconds(_passes(model, timeline(), 1), steps)
+) -> None:
+    works: list[Iterator[object]] = [
+        plain(model, Timeline(filled_cache(model, context)), 0, Sampler()),
+        *(_passes(model, Timeline(filled_cache(model, context)), size) for size in (1, *sizes)),
+    ]
+    # In turns, since the host's speed drifts. The first round traces and builds what is needed.
+    rounds = [[_seconds(work, steps) for work in works] for _ in range(1 + ROUNDS)]
+    step, waited, *passes = np.median(rounds[1:], axis=0)
     print(f"context {context}: plain step {step * 1e3:.2f} ms, {waited * 1e3:.2f} ms if waited for")
-    costs = {}
-    for size in sizes:
-        seconds = _seconds(_passes(model, timeline(), size), steps)
-        costs[size] = seconds / step
+    for size, seconds in zip(sizes, passes, strict=True):
         print(
             f"verifying {size} tokens: {seconds * 1e3:.2f} ms, {seconds / step:.2f} plain steps, "
             f"{seconds / waited:.2f} waited ones"
         )
-    return costs
 
 
 def _passes(model: Model, timeline: Timeline, size: int) -> Iterator[None]:
@@ -60,20 +57,17 @@ def _passes(model: Model, timeline: Timeline, size: int) -> Iterator[None]:
 
 
 def _seconds(work: Iterator[object], steps: int) -> float:
-    """The mean time of a step, after as many untimed ones, which trace and build what it needs."""
-    for _ in range(2):
-        start = time.perf_counter()
-        list(islice(work, steps))
-        seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    list(islice(work, steps))
     mx.synchronize()
-    return seconds / steps
+    return (time.perf_counter() - start) / steps
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--tokens", type=int, nargs="+", default=[2, 6], help="in each pass")
-    parser.add_argument("--steps", type=int, default=STEPS, help="that are timed")
+    parser.add_argument("--steps", type=int, default=STEPS, help="in each round")
     args = parser.parse_args()
     report(model_from(args), args.context, args.tokens, args.steps)
 
