@@ -22,8 +22,7 @@ from dsv4_mlx.runtime.bench import filled_cache
 from dsv4_mlx.runtime.session import CHUNK
 
 
-def report(model: Model, tokens: int = 131072, folder: str | None = None) -> float:
-    """Print the times, and return how many times faster restoring is."""
+def report(model: Model, tokens: int = 131072, folder: str | None = None) -> None:
     prompt = np.random.RandomState(0).randint(model.config.vocab_size, size=tokens)
     _build_kernels(model, prompt)
     with tempfile.TemporaryDirectory(dir=folder) as cache_dir:
@@ -40,10 +39,10 @@ def report(model: Model, tokens: int = 131072, folder: str | None = None) -> flo
     print(f"computing {tokens} tokens: {computing:.2f} s, {tokens / computing:.0f} tokens/s")
     print(f"saving {size / 1e6:.1f} MB: {total - computing:.2f} s")
     print(f"restoring from {source}: {restoring:.2f} s, {decoding:.2f} s of it the first token")
-    print(f"restoring is {computing / restoring:.1f} times faster")
+    alone = (computing - decoding) / (restoring - decoding)
+    print(f"restoring is {alone:.1f} times faster; {computing / restoring:.1f} with that token")
     if found != expected or session.stats.cached_tokens != tokens - 1:
         raise SystemExit(f"The restored cache gave {found}, not {expected}: {session.stats}")
-    return computing / restoring
 
 
 def _first_token(
