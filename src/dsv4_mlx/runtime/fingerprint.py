@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import weakref
 from dataclasses import fields
@@ -17,7 +18,7 @@ _WHOLE = 1 << 16
 """Tensors of up to this many bytes are hashed as they are."""
 _ROW = 1 << 14
 """Larger ones are summed on the device, as a table with rows of this many bytes."""
-_BATCH = 1 << 28
+_BATCH = 1 << 30
 
 
 class Fingerprint:
@@ -51,10 +52,10 @@ class Fingerprint:
             waiting[name] = f"{name} {array.dtype} {array.shape}", _summary(array)
             size += array.nbytes
             if size >= _BATCH or name == missing[-1]:
-                mx.eval([parts for _, parts in waiting.values()])
+                data = _on_host([part for _, parts in waiting.values() for part in parts])
                 for key, (label, parts) in waiting.items():
-                    data = b"".join(np.asarray(part).tobytes() for part in parts)
-                    self._digests[key] = xxhash.xxh3_128_digest(label.encode() + data)
+                    own = data.read(sum(part.nbytes for part in parts))
+                    self._digests[key] = xxhash.xxh3_128_digest(label.encode() + own)
                 waiting, size = {}, 0
         tensors = b"".join(self._digests[name] for name in sorted(self._digests))
         return xxhash.xxh3_128_hexdigest(self._settings.encode() + tensors)
@@ -66,11 +67,16 @@ def _summary(array: mx.array) -> list[mx.array]:
     if not array.size:
         return []
     if array.nbytes <= _WHOLE or row < 8:
-        # A copy, because CUDA moves whatever the host reads into slower memory.
-        return [array.flatten().view(mx.uint8) + 0]
+        return [array.flatten()]
     words = array.reshape(-1, row // array.itemsize).view(mx.uint32)
     # Sums wrap, so they can miss one change to every word, such as a flipped sign.
-    return [words.sum(axis=0), words.sum(axis=1), words[0] + 0]
+    return [words.sum(axis=0), words.sum(axis=1), words[0]]
+
+
+def _on_host(parts: list[mx.array]) -> io.BytesIO:
+    """Their bytes, from one copy: CUDA moves whatever the host reads into slower memory."""
+    joined = mx.concatenate([mx.zeros(0, mx.uint8), *(part.view(mx.uint8) for part in parts)])
+    return io.BytesIO(np.asarray(joined + 0).tobytes())
 
 
 def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
