@@ -39,12 +39,13 @@ class LayerCache(Entry):
 
         `waiting` stands in for `compress` if no group completes: each buffer's values and gates.
         """
-        layout, ring, names = self.layout, self.arrays["window"], [f"open_{n}" for n in waiting]
+        layout, ring = self.layout, self.arrays["window"]
+        opened = {f"open_{name}": inputs for name, inputs in waiting.items()}
         shapes = tuple(layout.compressors[name].ring_shape for name in waiting)
         op = WindowRows(layout.rows, layout.slots, layout.eps, shapes)
-        others = [(*inputs, self.arrays[f"open_{name}"]) for name, inputs in waiting.items()]
+        others = [(*inputs, self.arrays[name]) for name, inputs in opened.items()]
         fresh, *later = step.backend.run(op, kv, norm, step.turns(rope), ring, step.cursor, *others)
-        self.arrays.update(zip(["window", *names], later, strict=True))
+        self.arrays.update(zip(["window", *opened], later, strict=True))
         self._mark(step, "window", ring, lambda *at: fresh[at])
         return Seen(ring, fresh)
 

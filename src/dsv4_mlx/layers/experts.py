@@ -102,10 +102,11 @@ class MoE(nn.Module):
             sizes = (x.shape[-1], shared[0].rows, self.used)
             op = FewExperts(up, down, x.dtype, *sizes, self.limit, chosen.size // self.used)
             return backend.run(op, x, chosen, weights, routed, shared)
-        rows, ids, block = x.flatten(0, -2), chosen.flatten(0, -2), _MAX_PAIRS // self.used
+        rows, ids = x.flatten(0, -2), chosen.flatten(0, -2)
         if len(routed) == 3 and not self.experts.adapted and chosen.size >= FEWEST:
             each = self._on_kernels(rows, ids.flatten(), routed, backend)
         else:
+            block = _MAX_PAIRS // self.used
             blocks = (slice(start, start + block) for start in range(0, len(rows), block))
             each = mx.concatenate([self._sorted(rows[at], ids[at], backend) for at in blocks])
         outputs = mx.split(each.reshape(*x.shape[:-1], -1), self.used, axis=-1)

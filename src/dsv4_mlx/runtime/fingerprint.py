@@ -76,7 +76,7 @@ def _summary(array: mx.array) -> list[mx.array]:
 def _on_host(parts: list[mx.array]) -> io.BytesIO:
     """Their bytes, from one copy: CUDA moves whatever the host reads into slower memory."""
     joined = mx.concatenate([mx.zeros(0, mx.uint8), *(part.view(mx.uint8) for part in parts)])
-    return io.BytesIO(np.asarray(joined + 0).tobytes())
+    return io.BytesIO(np.asarray(joined).tobytes())
 
 
 def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
