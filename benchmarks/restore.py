@@ -2,7 +2,8 @@
 
 Restoring is timed from before a new Session is made, so it includes the fingerprint of the weights,
 the checksum, and tracing the decode step. Computing is timed with its kernels built, and without
-the save. The target is 20 times faster, at 131,072 tokens of Flash.
+the save. The ratio is given with and without the first token's step, which both must trace. The
+target is 20 times faster, at 131,072 tokens of Flash.
 """
 
 from __future__ import annotations
