@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import weakref
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Any
 
 import mlx.core as mx
@@ -19,6 +19,24 @@ _WHOLE = 1 << 16
 _ROW = 1 << 14
 """Larger ones are summed on the device, as a table with rows of this many bytes."""
 _BATCH = 1 << 30
+
+# Saved sessions are filed under digests of these very strings. They are written out here so that
+# renaming a config class or one of its fields cannot orphan anybody's files.
+_DTYPES = {mx.float32: "mlx.core.float32", mx.bfloat16: "mlx.core.bfloat16"}
+_SECTIONS = {
+    "rope_scaling": (
+        "Yarn(factor={}, original_max_position_embeddings={}, beta_fast={}, beta_slow={})"
+    ),
+    "engram": (
+        "EngramConfig(layer_ids={}, num_embeddings={}, max_ngram_size={}, vocab_size={}, "
+        "n_heads={}, head_dim={}, compressed_vocab_size={}, pad_token_id={})"
+    ),
+    "vision": (
+        "VisionConfig(num_hidden_layers={}, hidden_size={}, num_attention_heads={}, "
+        "intermediate_size={}, patch_size={}, rope_theta={}, downsample_ratio={}, "
+        "max_image_tokens={}, min_pixels={}, max_wh_ratio={})"
+    ),
+}
 
 
 class Fingerprint:
@@ -82,10 +100,13 @@ def _on_host(parts: list[mx.array]) -> io.BytesIO:
 def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
     """The settings and the tensors of the trunk. A drafter changes no row."""
     # Without the defaults, so that a release that adds a config key orphans nobody's files.
-    config = {
-        f.name: v for f in fields(model.config) if (v := getattr(model.config, f.name)) != f.default
-    }
-    settings: list[Any] = [sorted(config.items()), model.dtype, model.round_trips]
+    config = [
+        (field.name, _Spelled(_spell(field.name, value)))
+        for field in sorted(fields(model.config), key=lambda field: field.name)
+        if (value := getattr(model.config, field.name)) != field.default
+    ]
+    dtype = _Spelled(_DTYPES[model.dtype])
+    settings: list[Any] = [config, dtype, model.round_trips]
     settings += [model.ngrams.digest] if model.ngrams else []
     if model.early_exit == "bounded" and model.layers[-1].plan.decoder:
         settings.append("bounded")
@@ -99,3 +120,14 @@ def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
             if isinstance(value := vars(module).get(key), int | float | str):
                 settings.append((path, key, value))
     return repr(settings), arrays
+
+
+class _Spelled(str):
+    """Text that `repr` leaves as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _spell(key: str, value: Any) -> str:
+    return _SECTIONS[key].format(*astuple(value)) if key in _SECTIONS else repr(value)
