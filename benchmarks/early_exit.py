@@ -12,9 +12,9 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step
 from subject import model_from, parser_for
 
+from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.models import Model
-from dsv4_mlx.models.split import EARLY_EXITS
-from dsv4_mlx.ops.examples import Draw
+from dsv4_mlx.models.v41.early_exit import EARLY_EXITS
 
 
 def seconds(model: Model, prompt: mx.array) -> tuple[float, float]:

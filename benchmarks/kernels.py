@@ -18,14 +18,14 @@ from mlx.utils import tree_flatten
 from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend, Op, Target
+from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.bench.timing import seconds
+from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.models import Model
 from dsv4_mlx.ops.attend import Attend
-from dsv4_mlx.ops.examples import Draw
 from dsv4_mlx.ops.few_experts import FewExperts
 from dsv4_mlx.ops.index_scores import IndexScores
 from dsv4_mlx.ops.matmul import MatMul
-from dsv4_mlx.runtime.bench import filled_cache
-from dsv4_mlx.runtime.timing import seconds
 
 Calls = list[tuple[Any, ...]]
 

@@ -12,8 +12,8 @@ import numpy as np
 from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend
+from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.models import Model
-from dsv4_mlx.runtime.bench import filled_cache
 
 _CYCLE = 4
 """One step in so many completes a group of the ratio-4 layers."""

@@ -18,9 +18,9 @@ import numpy as np
 from subject import model_from, parser_for
 
 from dsv4_mlx import Session
+from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.engine.session import CHUNK
 from dsv4_mlx.models import Model
-from dsv4_mlx.runtime.bench import filled_cache
-from dsv4_mlx.runtime.session import CHUNK
 
 
 def report(model: Model, tokens: int = 131072, folder: str | None = None) -> None:

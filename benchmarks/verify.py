@@ -16,12 +16,12 @@ import mlx.core as mx
 import numpy as np
 from subject import model_from, parser_for
 
+from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.engine.decoding import plain
+from dsv4_mlx.engine.sampler import Sampler
+from dsv4_mlx.engine.sequence import CachedSequence
+from dsv4_mlx.engine.speculative import verify
 from dsv4_mlx.models import Model
-from dsv4_mlx.runtime.bench import filled_cache
-from dsv4_mlx.runtime.decoding import plain
-from dsv4_mlx.runtime.sampling import Sampler
-from dsv4_mlx.runtime.speculation import verify
-from dsv4_mlx.runtime.timeline import Timeline
 
 STEPS = 128
 """Every alignment with the compressors' groups, once."""
@@ -32,8 +32,11 @@ def report(
     model: Model, context: int = 4096, sizes: Sequence[int] = (2, 6), steps: int = STEPS
 ) -> None:
     works: list[Iterator[object]] = [
-        plain(model, Timeline(filled_cache(model, context)), 0, Sampler()),
-        *(_passes(model, Timeline(filled_cache(model, context)), size) for size in (1, *sizes)),
+        plain(model, CachedSequence(filled_cache(model, context)), 0, Sampler()),
+        *(
+            _passes(model, CachedSequence(filled_cache(model, context)), size)
+            for size in (1, *sizes)
+        ),
     ]
     # In turns, since the host's speed drifts. The first round traces and builds what is needed.
     rounds = [[_seconds(work, steps) for work in works] for _ in range(1 + ROUNDS)]
@@ -46,7 +49,7 @@ def report(
         )
 
 
-def _passes(model: Model, timeline: Timeline, size: int) -> Iterator[None]:
+def _passes(model: Model, timeline: CachedSequence, size: int) -> Iterator[None]:
     # Unrelated tokens share fewer experts than real drafts do.
     random = np.random.RandomState(0)
     while True:

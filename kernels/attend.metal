@@ -90,7 +90,7 @@ const int in_query = threadgroup_position_in_grid.x / (HEADS / BLOCK);
 const int first_head = threadgroup_position_in_grid.x % (HEADS / BLOCK) * BLOCK;
 const int part = threadgroup_position_in_grid.y, parts = threadgroups_per_grid.y;
 const size_t token = b * q_shape[1] + in_query;
-const int in_chunk = fresh_shape[1] - q_shape[1] + in_query;
+const int in_chunk = new_kv_shape[1] - q_shape[1] + in_query;
 const int offset = cursor[2 * b], position = offset + in_chunk;
 const int complete =
     RATIO ? metal::min((position + 1) / (RATIO ? RATIO : 1), compressed_shape[1]) : 0;
@@ -110,7 +110,7 @@ UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
     dsv4::load_chunk<T>(heads, h * CHUNKS + chunk, v);
     squares += dsv4::sum_of_squares(v);
     if (chunk >= CHUNKS - 8) {
-      dsv4::rotate(v, turns + 64 * token, chunk - (CHUNKS - 8), 1.0f);
+      dsv4::rotate(v, cos_sin + 64 * token, chunk - (CHUNKS - 8), 1.0f);
       dsv4::store_chunk<T>(&tails[0], 8 * h + chunk - (CHUNKS - 8), v);
     }
   }
@@ -139,7 +139,7 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
   const bool in_window = pass < WINDOW_PASSES;
   const int entry = 32 * (in_window ? pass : pass - WINDOW_PASSES) + int(lane);
   dsv4::Sources sources;
-  sources.far = (const device uchar*)fresh + b * fresh_shape[1] * Rows::BYTES;
+  sources.far = (const device uchar*)new_kv + b * new_kv_shape[1] * Rows::BYTES;
   sources.limit = in_window ? SLOTS : compressed_shape[1];
   sources.near = (in_window ? (const device uchar*)ring : (const device uchar*)compressed) +
       b * sources.limit * (in_window ? int(Rows::BYTES) : int(Pooled::BYTES));
@@ -237,7 +237,7 @@ UNROLL for (int o = 0; o < OCTETS; ++o) {
       if (chunk == 0) dsv4::store_chunk<float>((device uint4*)out, at + CHUNKS, weight);
     } else {
       dsv4::scale_chunk(v, 1.0f / totals[h]);
-      if (tail) dsv4::rotate(v, turns + 64 * token, row, -1.0f);
+      if (tail) dsv4::rotate(v, cos_sin + 64 * token, row, -1.0f);
       dsv4::store_chunk<T>((device uint4*)out, head * CHUNKS + chunk, v);
     }
   }

@@ -10,7 +10,7 @@ constexpr int CHANNELS = Rows::WIDTH * (SPAN / RATIO);
 const int lane = thread_index_in_simdgroup;
 const int item = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
 const size_t b = threadgroup_position_in_grid.y;
-const int tokens = values_shape[1], groups = turns_shape[1], offset = cursor[2 * b];
+const int tokens = values_shape[1], groups = cos_sin_shape[1], offset = cursor[2 * b];
 const device float* old = ring + b * SLOTS * 2 * CHANNELS;
 
 if (item >= groups) {
@@ -57,4 +57,4 @@ UNROLL for (int n = 0; n < HELD; ++n) {
 }
 const size_t row = b * groups + item;
 device uchar* out = (device uchar*)rows + row * Rows::BYTES;
-dsv4::finish_row<Rows>(v, norm, turns + 64 * row, NORM_EPS, out, lane);
+dsv4::finish_row<Rows>(v, norm, cos_sin + 64 * row, NORM_EPS, out, lane);

@@ -12,7 +12,7 @@ const size_t at = (token * HEADS + metal::min(head, HEADS - 1)) * 16 + chunk;
 
 float v[8];
 dsv4::load_chunk<T>(dsv4::words_of(q), at, v);
-if (chunk >= 8) dsv4::rotate(v, turns + 64 * token, chunk - 8, 1.0f);
+if (chunk >= 8) dsv4::rotate(v, cos_sin + 64 * token, chunk - 8, 1.0f);
 Keys::basis(v, chunk);
 Keys::round_trip(v);
 if (head < HEADS) dsv4::store_chunk<T>((device uint4*)out, at, v);

@@ -74,13 +74,13 @@ int tied = int(before >> 16), place = int(before & 0xffffu) + metal::min(tied, p
 UNROLL for (int j = 0; j < PER_THREAD; ++j) {
   const bool on_cut = ranks[j] == cut && cut != 0u;
   if (ranks[j] > cut || (on_cut && tied < places)) {
-    picks[out + place] = ROW_AT(first + j);
+    indices[out + place] = ROW_AT(first + j);
     KEEP(out + place, as_type<float>((ranks[j] >> 31) ? ranks[j] ^ 0x80000000u : ~ranks[j]));
     ++place;
   }
   tied += on_cut ? 1 : 0;
 }
 for (int i = K - places + metal::min(int(all >> 16), places) + tid; i < KEPT; i += THREADS) {
-  picks[out + i] = -1;
+  indices[out + i] = -1;
   KEEP(out + i, -INFINITY);
 }

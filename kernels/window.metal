@@ -23,7 +23,7 @@ if (slot >= SLOTS) return;
 
 const int token =
     slot < 0 ? item : dsv4::token_for_slot(slot, SLOTS, cursor[2 * b], cursor[2 * b + 1]);
-device uchar* row = slot < 0 ? (device uchar*)fresh + (b * tokens + item) * Rows::BYTES
+device uchar* row = slot < 0 ? (device uchar*)new_kv + (b * tokens + item) * Rows::BYTES
                              : (device uchar*)next_ring + (b * SLOTS + slot) * Rows::BYTES;
 if (token < 0) {
   const device uint2* kept = (const device uint2*)ring + (b * SLOTS + slot) * (Rows::BYTES / 8);
@@ -32,4 +32,4 @@ if (token < 0) {
 }
 
 const size_t at = b * tokens + token;
-dsv4::pack_row<Rows>(kv + at * Rows::WIDTH, norm, turns + 64 * at, NORM_EPS, row, lane);
+dsv4::pack_row<Rows>(kv + at * Rows::WIDTH, norm, cos_sin + 64 * at, NORM_EPS, row, lane);

@@ -5,7 +5,7 @@ import ctypes
 import json
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 # The references must be true float32 for the tight limits to mean anything.
@@ -22,7 +22,7 @@ import pytest
 from checkpoints.release import make_checkpoint
 from checkpoints.release_v41 import write_checkpoint
 
-from dsv4_mlx.backend import Backend, targets
+from dsv4_mlx.backend import Backend, Target, targets, tuning
 
 TESTS = Path(__file__).parent
 
@@ -71,7 +71,7 @@ def target():
         return gpu
     if not emulator.SUPPORTED:
         pytest.skip("there is no GPU, and the emulator needs Linux on x86-64")
-    return replace(targets.METAL, builder=emulator.metal_kernel, lazy=False, verdicts={}, _built={})
+    return Target("metal", tuning.table_for("metal"), builder=emulator.metal_kernel, lazy=False)
 
 
 @pytest.fixture(autouse=True)

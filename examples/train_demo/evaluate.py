@@ -14,15 +14,15 @@ import dsv4_mlx
 from dsv4_mlx.backend import Backend, Op
 from dsv4_mlx.layers.linear import matrix_of
 from dsv4_mlx.models import Model
-from dsv4_mlx.models.driver import differentiable_pass
-from dsv4_mlx.ops.attend import Attend, Seen
+from dsv4_mlx.ops.attend import Attend, KVView
 from dsv4_mlx.ops.index_scores import IndexScores
+from dsv4_mlx.runner.runner import differentiable_pass
 
 
 class WindowOnly(Backend):
     def run(self, op: Op, *args: Any) -> Any:
         if isinstance(op, Attend):
-            args = tuple(Seen(a.ring, a.fresh) if isinstance(a, Seen) else a for a in args)
+            args = tuple(KVView(a.ring, a.new_kv) if isinstance(a, KVView) else a for a in args)
         return super().run(op, *args)
 
 

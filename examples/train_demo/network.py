@@ -9,9 +9,9 @@ from mlx.utils import tree_flatten
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.cache import LayerCache, Step
 from dsv4_mlx.config import Config
+from dsv4_mlx.formats.rows import E2M1, E4M3
 from dsv4_mlx.layers.linear import look_up, project
 from dsv4_mlx.models import Model
-from dsv4_mlx.ops.rows import E2M1, E4M3
 
 TILE = 128
 FORMATS = {"fp8": replace(E4M3, run=TILE * TILE), "fp4": replace(E2M1, floor=1e-12)}

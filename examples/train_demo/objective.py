@@ -17,12 +17,12 @@ from dsv4_mlx.cache import Step
 from dsv4_mlx.config import Rope
 from dsv4_mlx.layers.experts import MoE
 from dsv4_mlx.models import Model
-from dsv4_mlx.models.driver import differentiable_pass
-from dsv4_mlx.ops.attend import Attend, Seen
+from dsv4_mlx.ops.attend import Attend, KVView
 from dsv4_mlx.ops.few_experts import swiglu
 from dsv4_mlx.ops.hyper_mix import HyperMix, Streams
 from dsv4_mlx.ops.index_scores import IndexScores
-from dsv4_mlx.ops.rope import rms, rotate, turns_at
+from dsv4_mlx.ops.rope import cos_sin_at, rms, rotate
+from dsv4_mlx.runner.runner import differentiable_pass
 
 MTP_WEIGHT = 0.3
 LONGEST_GAP = 32768
@@ -60,13 +60,13 @@ class Batch(NamedTuple):
 class _GappedStep(Step):
     positions: mx.array
 
-    def turns(self, rope: Rope) -> mx.array:
+    def cos_sin(self, rope: Rope) -> mx.array:
         if rope not in self.tables:
-            self.tables[rope] = turns_at(rope, self.positions)
+            self.tables[rope] = cos_sin_at(rope, self.positions)
         return self.tables[rope]
 
-    def group_turns(self, rope: Rope, ratio: int) -> mx.array:
-        return self.turns(rope)[:, ::ratio]
+    def group_cos_sin(self, rope: Rope, ratio: int) -> mx.array:
+        return self.cos_sin(rope)[:, ::ratio]
 
 
 class _Training(Backend):
@@ -89,19 +89,19 @@ class _Training(Backend):
         return result
 
     def _attend(
-        self, op: Attend, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen
+        self, op: Attend, q: mx.array, cos_sin: mx.array, sinks: mx.array, view: KVView
     ) -> mx.array:
         """Each block of `window` tokens meets its own rows, the last block's and all compressed."""
         q = mx.unflatten(q, -1, (op.heads, -1))
         batch, tokens, heads, width = q.shape
         size, blocks, now = op.window, tokens // op.window, mx.arange(tokens)[:, None]
-        own = mx.unflatten(seen.fresh, 1, (blocks, size))
+        own = mx.unflatten(view.new_kv, 1, (blocks, size))
         rows = [mx.pad(own, [(0, 0), (1, 0), (0, 0), (0, 0)])[:, :-1], own]
         then = now - now % size + mx.arange(-size, size)
         biases = [mx.where((then >= 0) & (then <= now) & (then > now - size), 0.0, _MASKED)]
         if op.ratio:
-            count = seen.extent
-            compressed = seen.compressed[:, None, :count]
+            count = view.extent
+            compressed = view.compressed[:, None, :count]
             rows.append(mx.broadcast_to(compressed, (batch, blocks, count, width)))
             visible = mx.arange(count) < (now + 1) // op.ratio
             if op.picked and self.sparse and count > op.picked:
@@ -118,7 +118,7 @@ class _Training(Backend):
         bias = mx.concatenate([mx.broadcast_to(b, (batch, tokens, b.shape[-1])) for b in biases], 2)
         sink = sinks[:, None] * (mx.arange(rows.shape[2]) == rows.shape[2] - _SINK_ROWS)
 
-        query = rotate(rms(q, None, op.eps), turns[:, :, None]).reshape(batch, blocks, -1, width)
+        query = rotate(rms(q, None, op.eps), cos_sin[:, :, None]).reshape(batch, blocks, -1, width)
         logits = (query @ (rows * width**-0.5).swapaxes(2, 3)).reshape(batch, tokens, heads, -1)
         weights = mx.softmax(logits + mx.stop_gradient(bias)[:, :, None] + sink, axis=-1)
         if op.picked:
@@ -126,7 +126,7 @@ class _Training(Backend):
             scores = mx.where(visible, self._index_scores[..., :count], _MASKED)
             self.divergences.append(_divergence(attended, scores))
         out = weights.reshape(batch, blocks, size * heads, -1) @ rows
-        return rotate(out.reshape(q.shape), turns[:, :, None], inverse=True).flatten(2)
+        return rotate(out.reshape(q.shape), cos_sin[:, :, None], inverse=True).flatten(2)
 
     def _hyper_mix(
         self,

@@ -1,4 +1,4 @@
-// Decoders of GGUF's block formats, in the planes of ops/blocks.py. weights.h has the interface.
+// Decoders of GGUF's block formats, in the planes of formats/blocks.py. weights.h has the interface.
 
 #include "include/weights.h"
 

@@ -1,14 +1,14 @@
-// Cache rows: rotary positions, rounding and packing. The twin of ops/rows.py and ops/rope.py.
+// Cache rows: rotary positions, rounding and packing. The twin of formats/rows.py and ops/rope.py.
 //
 // A format's `basis` and `store` are called by every lane of a SIMD group, with consecutive chunks
 // in consecutive lanes. Lanes past the end of the row take part but write nothing.
 
 namespace dsv4 {
 
-// Turn one of the last eight chunks of a row. `turns` is a table of ops/rope.py; sign -1 undoes it.
-METAL_FUNC void rotate(thread float* v, const device float* turns, int tail_chunk, float sign) {
+// Turn one of the last eight chunks of a row. `cos_sin` is a table of ops/rope.py; sign -1 undoes it.
+METAL_FUNC void rotate(thread float* v, const device float* cos_sin, int tail_chunk, float sign) {
   float turn[8];
-  load_chunk<float>(words_of(turns), tail_chunk, turn);
+  load_chunk<float>(words_of(cos_sin), tail_chunk, turn);
   UNROLL for (int i = 0; i < 8; i += 2) {
     const float a = v[i], b = v[i + 1], sine = sign * turn[i + 1];
     v[i] = a * turn[i] - b * sine;
@@ -222,7 +222,7 @@ struct Fp4Keys : BareFp4Keys<T, W> {
 // on in `v`, with zeros past the end of the row.
 template <typename Rows>
 METAL_FUNC void finish_row(
-    thread float* v, const device float* norm, const device float* turns, float eps,
+    thread float* v, const device float* norm, const device float* cos_sin, float eps,
     device uchar* row, int lane) {
   constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
   float squares = 0.0f;
@@ -235,7 +235,7 @@ METAL_FUNC void finish_row(
       float gain[8];
       load_chunk<float>(words_of(norm), chunk, gain);
       UNROLL for (int i = 0; i < 8; ++i) part[i] = part[i] * factor * gain[i];
-      if (chunk >= CHUNKS - 8) rotate(part, turns, chunk - (CHUNKS - 8), 1.0f);
+      if (chunk >= CHUNKS - 8) rotate(part, cos_sin, chunk - (CHUNKS - 8), 1.0f);
     }
     Rows::basis(part, chunk);
     Rows::store(row, chunk, part);
@@ -245,14 +245,14 @@ METAL_FUNC void finish_row(
 // The same for a row of T in memory.
 template <typename Rows, typename T>
 METAL_FUNC void pack_row(
-    const device T* x, const device float* norm, const device float* turns, float eps,
+    const device T* x, const device float* norm, const device float* cos_sin, float eps,
     device uchar* row, int lane) {
   constexpr int CHUNKS = Rows::WIDTH / 8, HELD = (CHUNKS + 31) / 32;
   float v[8 * HELD] = {};
   UNROLL for (int n = 0; n < HELD; ++n) {
     if (lane + 32 * n < CHUNKS) load_chunk<T>(words_of(x), lane + 32 * n, v + 8 * n);
   }
-  finish_row<Rows>(v, norm, turns, eps, row, lane);
+  finish_row<Rows>(v, norm, cos_sin, eps, row, lane);
 }
 
 // The token of this chunk that ring slot `slot` ends up holding; negative if it keeps what it has.

@@ -1,4 +1,4 @@
-// Decoders of weight formats: the twin of ops/matrix.py. blocks.h adds GGUF's.
+// Decoders of weight formats: the twin of formats/matrix.py. blocks.h adds GGUF's.
 //
 // A decoder reads a row in spans of 32 values. It provides:
 //   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane

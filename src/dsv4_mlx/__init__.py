@@ -8,10 +8,10 @@ from .errors import Error
 
 if TYPE_CHECKING:
     from . import explore, plot
+    from .compat.registration import register
+    from .engine.session import Session
     from .explore import record, steer
-    from .runtime.loading import load, load_model
-    from .runtime.registration import register
-    from .runtime.session import Session
+    from .loading import load, load_model
 
 # MLX on CUDA raises once a process has made 800 different graphs, as any long-lived one does here.
 os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
@@ -30,11 +30,11 @@ __all__ = [
 
 # Imported on first use, since mlx-lm brings in transformers, which takes seconds.
 _HOMES = {
-    "Session": ".runtime.session",
-    "load": ".runtime.loading",
-    "load_model": ".runtime.loading",
+    "Session": ".engine.session",
+    "load": ".loading",
+    "load_model": ".loading",
     "record": ".explore",
-    "register": ".runtime.registration",
+    "register": ".compat.registration",
     "steer": ".explore",
 }
 _PACKAGES = ("explore", "plot")

@@ -10,6 +10,7 @@ from ..errors import Error, FallbackWarning
 from . import targets
 from .op import Op
 from .targets import Target
+from .tuning import CUDA, Tuning
 
 BACKENDS = ("auto", "metal", "cuda", "reference")
 
@@ -28,6 +29,11 @@ class Backend:
     @property
     def name(self) -> str:
         return self.target.platform if self.target else "reference"
+
+    @property
+    def tuning(self) -> Tuning:
+        """The target's table. The references heed only its draft costs."""
+        return self.target.tuning if self.target else CUDA
 
     @property
     def compiles(self) -> bool:

@@ -1,32 +1,20 @@
-"""The two kinds of GPU, and all that differs between them outside the preludes."""
+"""Builds and launches a kernel, on Metal or on CUDA."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 import mlx.core as mx
 
 from . import sources
+from .tuning import Tuning, table_for
 
 SIMD = 32
 """Lanes in a SIMD group, and in a warp."""
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """Tile sizes for bfloat16. Kernels halve the larger ones for float32."""
-
-    attention_heads: int
-    """Heads that share one pass over the rows at prefill."""
-    matmul_tokens: int
-    """Tokens that share one decoding of the weights."""
-    tiled_from: int
-    """From this many tokens on, a matrix-vector product runs on matrix tiles."""
-    whole_mixes: int
-    """Up to this many tokens, a Hyper-Connection is one launch."""
 
 
 @dataclass(eq=False)
@@ -34,9 +22,7 @@ class Target:
     """Builds and launches kernels on one kind of GPU."""
 
     platform: Literal["metal", "cuda"]
-    tiles: Tiles
-    tuned_matmuls: bool
-    """Whether MLX's own matmuls are preferred for the weight formats that they support."""
+    tuning: Tuning
     lazy: bool = True
     """Whether a launch only adds to the graph, as `mx.compile` requires."""
     builder: Callable[..., Any] | None = None
@@ -112,14 +98,14 @@ class Target:
         return kernel
 
 
-# Apple's tiles run on the ordinary ALUs, so filling one of their eight columns wastes the rest.
-# Its cores are smaller too, so two of them are not given a whole Hyper-Connection.
-METAL = Target("metal", Tiles(16, 32, tiled_from=2, whole_mixes=0), tuned_matmuls=True)
-CUDA = Target("cuda", Tiles(32, 64, tiled_from=1, whole_mixes=8), tuned_matmuls=False)
+@cache
+def _target(platform: Literal["metal", "cuda"], tuning: Tuning) -> Target:
+    return Target(platform, tuning)
 
 
 def available() -> Target | None:
     """The target for MLX's default device; None on the CPU."""
     if mx.default_device().type != mx.gpu:
         return None
-    return METAL if mx.metal.is_available() else CUDA
+    platform: Literal["metal", "cuda"] = "metal" if mx.metal.is_available() else "cuda"
+    return _target(platform, table_for(platform))

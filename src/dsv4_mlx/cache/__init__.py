@@ -4,8 +4,7 @@ from .images import Image
 from .layer import LayerCache
 from .layout import Layout
 from .listing import Cache
-from .step import Step
-from .whole import (
+from .sequence import (
     attach_image,
     fork,
     from_arrays,
@@ -16,6 +15,7 @@ from .whole import (
     tokens_of,
     trim,
 )
+from .step import Step
 
 __all__ = [
     "Cache",

@@ -8,12 +8,12 @@ from typing import Any, Self
 import mlx.core as mx
 
 from ..errors import Error
-from . import stored
+from . import serialize
 from .history import History
 from .layout import GROWTH, Layout
 
 
-class Entry:
+class BaseLayerCache:
     """The arrays of one layer, each with a leading batch axis.
 
     - `window`: a ring of the latest rows;
@@ -91,19 +91,21 @@ class Entry:
         # Arrays are replaced and never changed, so copies can share them.
         return self.__copy__()
 
-    def take_buffers(self, later: Entry) -> None:
+    def take_buffers(self, later: BaseLayerCache) -> None:
         """Use the buffers of a copy that has read on. They differ only beyond this entry's rows."""
         if self.arrays:
             self.arrays |= {name: later.arrays[name] for name in self.layout.buffers}
             self.room = later.room
 
-    def become(self, other: Entry) -> None:
+    def become(self, other: BaseLayerCache) -> None:
         self.__dict__ = other.__dict__
 
     @property
     def state(self) -> dict[str, mx.array]:
         """All that is live, in the stored format. Evaluating it evaluates the whole entry."""
-        return stored.write(stored.Contents(self.layout, self.offsets, self.arrays, self.histories))
+        return serialize.write(
+            serialize.Contents(self.layout, self.offsets, self.arrays, self.histories)
+        )
 
     @state.setter
     def state(self, state: Mapping[str, mx.array]) -> None:
@@ -111,16 +113,17 @@ class Entry:
 
     @classmethod
     def from_state(cls, state: Mapping[str, mx.array]) -> Self:
-        contents = stored.read(state)
+        contents = serialize.read(state)
         entry = cls(contents.layout, contents.arrays)
         entry.offsets, entry.histories = contents.offsets, contents.histories
         return entry
 
     @classmethod
-    def merge(cls, entries: Sequence[Entry]) -> Self:
+    def merge(cls, entries: Sequence[BaseLayerCache]) -> Self:
         """One batch of all their rows. An entry that has read nothing counts as one row."""
         if not entries or any(
-            not isinstance(entry, Entry) or entry.layout != entries[0].layout for entry in entries
+            not isinstance(entry, BaseLayerCache) or entry.layout != entries[0].layout
+            for entry in entries
         ):
             raise Error(
                 "Only caches of one model, dtype and round_trips can form a batch. "
@@ -141,7 +144,7 @@ class Entry:
             )
         return merged
 
-    def extend(self, other: Entry) -> None:
+    def extend(self, other: BaseLayerCache) -> None:
         self.become(self.merge([self, other]))
 
     def filter(self, keep: Sequence[int] | mx.array) -> None:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..models.v41.backlog import Backlog
 from ..ops.cursor import RING_SLACK
-from .backlog import Backlog
 from .images import Image
 from .tokens import Tokens
 

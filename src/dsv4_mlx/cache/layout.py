@@ -10,11 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..config import Config, LayerPlan
-from ..ops.attend import Attend
-from ..ops.compress import Compress, Pooling
-from ..ops.cursor import RING_SLACK
-from ..ops.pool import Pool
-from ..ops.rows import (
+from ..formats.rows import (
     BareFp4Keys,
     Fp4Keys,
     Fp4Rows,
@@ -24,6 +20,10 @@ from ..ops.rows import (
     StraightThrough,
     WholeFp8Rows,
 )
+from ..ops.attend import Attend
+from ..ops.compress import Compress, Pooling
+from ..ops.cursor import RING_SLACK
+from ..ops.pool import Pool
 
 GROWTH = 4096
 """Buffers grow by this many tokens at a time, all of them together."""

@@ -11,8 +11,8 @@ import mlx.core as mx
 from ..backend import Backend
 from ..config import ALL_RATIOS, ROPE_DIMS, Rope
 from ..ops.cursor import make_cursor, positions
-from ..ops.rope import turns_at
-from ..ops.shortlist import Blocks
+from ..ops.rope import cos_sin_at
+from ..ops.shortlist import Candidates
 
 if TYPE_CHECKING:
     from .layer import LayerCache
@@ -44,8 +44,8 @@ class Shared:
 
     source: LayerCache | None = None
     """Holds the compressed rows and their keys."""
-    picks: mx.array | None = None
-    blocks: Blocks | None = None
+    indices: mx.array | None = None
+    blocks: Candidates | None = None
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Step:
 
     def after(self, count: int) -> Step:
         """The step for layers that make no rows, and that do without its first `count` tokens."""
-        source, picks, blocks = self.shared.source, self.shared.picks, self.shared.blocks
+        source, indices, blocks = self.shared.source, self.shared.indices, self.shared.blocks
         blocks = blocks and blocks._replace(numbers=blocks.numbers[:, count:])
         return replace(
             self,
@@ -84,15 +84,15 @@ class Step:
             cursor=self.cursor + mx.array([count, -count]),
             tables={},
             inputs={name: values[:, count:] for name, values in self.inputs.items()},
-            shared=Shared(source, None if picks is None else picks[:, count:], blocks),
+            shared=Shared(source, None if indices is None else indices[:, count:], blocks),
             ringless=True,
         )
 
-    def turns(self, rope: Rope) -> mx.array:
+    def cos_sin(self, rope: Rope) -> mx.array:
         """The rotary table at each token."""
         if rope not in self.tables:
             batch, tokens = self.tokens.shape
-            self.tables[rope] = turns_at(rope, positions(self.cursor, batch, 0, tokens))
+            self.tables[rope] = cos_sin_at(rope, positions(self.cursor, batch, 0, tokens))
         return self.tables[rope]
 
     def groups(self, ratio: int) -> mx.array:
@@ -108,12 +108,12 @@ class Step:
             self.tables["batch"] = mx.arange(self.tokens.shape[0])[:, None]
         return self.tables["batch"]
 
-    def group_turns(self, rope: Rope, ratio: int) -> mx.array:
+    def group_cos_sin(self, rope: Rope, ratio: int) -> mx.array:
         """The rotary table at the first position of each of those groups."""
         if not self.extents[ratio].closing:
             return mx.zeros((self.tokens.shape[0], 0, ROPE_DIMS))
         if (rope, ratio) not in self.tables:
-            self.tables[rope, ratio] = turns_at(rope, self.groups(ratio) * ratio)
+            self.tables[rope, ratio] = cos_sin_at(rope, self.groups(ratio) * ratio)
         return self.tables[rope, ratio]
 
 

@@ -16,11 +16,11 @@ from mlx_lm.generate import wired_limit
 
 import dsv4_mlx
 
+from ..bench.measure import measure
+from ..bench.random import random_model
+from ..config.presets import PRESETS
 from ..errors import Error
 from ..models import Model
-from ..runtime.bench import measure
-from ..weights.presets import PRESETS
-from ..weights.random import random_model
 from .options import DEMO_NOTICE, add_early_exit_option, add_model_options, load_options, number
 
 

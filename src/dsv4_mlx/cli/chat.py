@@ -14,13 +14,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..engine.reply import Piece
+from ..engine.session import Session
 from ..errors import Error
-from ..runtime.reply import Piece
-from ..runtime.session import Session
+from ..progress import bar
 from ..text import releases
 from ..text.decoding import Decoder
 from ..text.messages import Control
-from ..weights.progress import bar
 from . import chat_saved
 from .chat_options import add_chat_options, chat_options, effort, reply_length
 from .options import add_model_options, add_sampling_options

@@ -10,15 +10,15 @@ import sys
 from pathlib import Path
 
 from ..backend import BACKENDS, open_backend
+from ..bench.scoring import windows_for
+from ..checkpoint.checkpoint import open_checkpoint
+from ..checkpoint.sources import fetch, locate
+from ..convert.convert import Recipe, check_source, convert
+from ..convert.output import check_destination
 from ..errors import Error
-from ..runtime.loading import tokenizer_of
-from ..runtime.scoring import windows_for
+from ..loading import tokenizer_of
+from ..progress import amount
 from ..text.corpus import read_text
-from ..weights.checkpoint import open_checkpoint
-from ..weights.convert import Recipe, check_source, convert
-from ..weights.output import check_destination
-from ..weights.progress import amount
-from ..weights.sources import fetch, locate
 from .options import number
 
 _CALIBRATION_WINDOW = 2048

@@ -14,9 +14,9 @@ from importlib import metadata
 import mlx.core as mx
 
 from ..backend import BACKENDS, Op, Size, Target, open_backend
-from ..runtime.timing import ops_of, trial
-from ..weights.presets import PRESETS
-from ..weights.random import random_model
+from ..bench.random import random_model
+from ..bench.timing import ops_of, trial
+from ..config.presets import PRESETS
 
 _PACKAGES = ("dsv4-mlx", "mlx", "mlx-lm", "numpy")
 _MLX_BUILDS = ("mlx-metal", "mlx-cpu", "mlx-cuda-12", "mlx-cuda-13")

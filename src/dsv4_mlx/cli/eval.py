@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 from ..backend import open_backend
+from ..bench.scoring import score, windows_for
+from ..checkpoint.build import activation_dtype, skeleton
+from ..checkpoint.checkpoint import open_checkpoint
+from ..checkpoint.sources import fetch, locate
 from ..errors import Error
-from ..runtime.loading import tokenizer_of
-from ..runtime.scoring import score, windows_for
+from ..loading import tokenizer_of
 from ..text.corpus import read_text
-from ..weights.build import activation_dtype, skeleton
-from ..weights.checkpoint import open_checkpoint
-from ..weights.sources import fetch, locate
 from .options import DEMO_NOTICE, add_model_options, number
 
 _LINES = {

@@ -7,12 +7,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from ..checkpoint.build import activation_dtype
+from ..checkpoint.checkpoint import open_checkpoint
+from ..checkpoint.sources import locate
+from ..checkpoint.summary import summarise
 from ..errors import Error
-from ..weights.build import activation_dtype
-from ..weights.checkpoint import open_checkpoint
-from ..weights.progress import amount
-from ..weights.sources import locate
-from ..weights.summary import summarise
+from ..progress import amount
 from .options import number
 
 _CONTEXT = 32768

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mlx_lm import cli
 
-    from ..runtime.registration import register
+    from ..compat.registration import register
 
     register()
     before, sys.argv = sys.argv, [f"dsv4 mlx-lm {args.command}", args.command, *args.arguments]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..runtime.session import CACHE_BYTES, Session
-from ..runtime.store import Store
-from ..weights.drafters import find_gguf
+from ..checkpoint.drafters import find_gguf
+from ..engine.disk_cache import DiskCache
+from ..engine.session import CACHE_BYTES, Session
 from .options import add_early_exit_option, load_from, number
 from .steering import add_steering_options, apply_steering, steering_of
 
@@ -46,7 +46,7 @@ def session_from(args: argparse.Namespace) -> Session:
     # Every path first, since loading can take minutes.
     steering, options = steering_of(args), session_options(args)
     if args.cache_dir is not None:
-        Store(args.cache_dir, options["cache_bytes"])
+        DiskCache(args.cache_dir, options["cache_bytes"])
     if args.draft not in ("auto", False):
         find_gguf(args.draft)
     model, tokenizer = load_from(args)

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import numpy as np
 
+from ..engine.prompts import Prompt, encode
 from ..errors import Error
 from ..models import Model
-from ..runtime.prompts import Prompt, encode
-from ..weights.progress import bar
+from ..progress import bar
 from . import vector_files
 from .attach import layers_of
 from .catalog import name_of

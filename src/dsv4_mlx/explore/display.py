@@ -12,9 +12,9 @@ from mlx.utils import tree_flatten
 
 from ..cache import LayerCache
 from ..config import Config, LayerPlan
+from ..config.presets import variant_of
 from ..models import Model
-from ..weights.presets import variant_of
-from ..weights.progress import amount
+from ..progress import amount
 from .attach import layers_of
 from .catalog import KINDS, name_of, split
 from .text import token_texts, tokens_text

@@ -25,10 +25,10 @@ from ..ops.index_scores import IndexScores
 from ..ops.pool import Pool
 from ..ops.route import Route
 from ..ops.shortlist import rows_at
-from ..weights.progress import amount
+from ..progress import amount
 from .attach import Hook, attach, detach, layers_of
 from .catalog import name_of, names, split
-from .trace import Pass, Piece, Trace
+from .trace import Pass, Segment, Trace
 
 _ATTENTION = ("attn.weights.window", "attn.weights.compressed", "attn.weights.sink", "attn.shares")
 _ATTENTION_TOKENS = 128
@@ -99,11 +99,11 @@ class _Recorder(Hook):
             inputs = values, gates, mx.array(0), ring, cursor
             _keep_pooling(reading, "attn.pooling", op, numbers.shape[1], *inputs)
         elif isinstance(op, Compress):
-            values, gates, ape, _, turns, ring, cursor = args
+            values, gates, ape, _, cos_sin, ring, cursor = args
             indexer = self._layers[reading.layer].attn.indexer
             keys = indexer and ape is indexer.compressor.ape
             kind = "attn.index_pooling" if keys else "attn.pooling"
-            _keep_pooling(reading, kind, op, turns.shape[1], values, gates, ape, ring, cursor)
+            _keep_pooling(reading, kind, op, cos_sin.shape[1], values, gates, ape, ring, cursor)
 
     def tap(self, layer: int, sublayer: str, streams: Streams) -> Streams:
         if reading := self._reading:
@@ -138,13 +138,13 @@ def _keep_pooling(reading: _Reading, kind: str, op: Pooling, groups: int, *input
 
 
 def _keep_attention(reading: _Reading, op: Attend, q: mx.array, *rest: Any) -> None:
-    turns, sinks, seen, cursor = rest
-    reading.keep("attn.selected", seen.picks)
+    cos_sin, sinks, view, cursor = rest
+    reading.keep("attn.selected", view.indices)
     if not any(map(reading.wants, _ATTENTION)):
         return
     for start in range(0, q.shape[1], _ATTENTION_TOKENS):
         stop = min(start + _ATTENTION_TOKENS, q.shape[1])
-        window, *middle, sink = op.weights(q, turns, sinks, seen, cursor, slice(start, stop))[0]
+        window, *middle, sink = op.weights(q, cos_sin, sinks, view, cursor, slice(start, stop))[0]
         compressed = middle[0] if middle else sink[..., :0]
         # The op weighs every row that any of these tokens sees. Each token has its own band.
         band = mx.arange(stop - start)[:, None] + mx.arange(op.window)
@@ -223,7 +223,7 @@ class _Reading:
             raise self._over_budget()
         values = _on_host(value)
         for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
-            self._pass.pieces[name].append(Piece(row, start, values[row, :count]))
+            self._pass.pieces[name].append(Segment(row, start, values[row, :count]))
 
     def _over_budget(self) -> Error:
         sizes: dict[str, int] = {}

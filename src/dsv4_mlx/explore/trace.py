@@ -23,7 +23,7 @@ class NotRecorded(Error, KeyError):
     __str__ = Exception.__str__
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     row: int
     start: int
     """Where it begins on the joined value's second axis."""
@@ -39,7 +39,7 @@ class Pass(NamedTuple):
     positions: np.ndarray
     earlier: Sequence[Tokens]
     """For each batch row, the ids that its cache had read."""
-    pieces: dict[str, list[Piece]]
+    pieces: dict[str, list[Segment]]
 
 
 class Trace(Mapping[str, mx.array]):

@@ -8,7 +8,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from ..errors import Error
-from ..ops.matrix import Matrix
+from ..formats.matrix import Matrix
 
 
 class _OverBlocks(nn.Module):

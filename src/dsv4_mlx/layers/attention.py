@@ -91,6 +91,6 @@ class Attention(AttentionCore):
             window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
             for compressor in compressors:
                 compressor(*inputs[compressor.into], step, cache)
-        picks = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
+        indices = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
 
-        return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, picks), step)
+        return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, indices), step)

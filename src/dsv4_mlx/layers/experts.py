@@ -12,10 +12,10 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from ..backend import Backend
 from ..cache import Step
 from ..config import Config, LayerPlan
+from ..formats.matrix import Dense, Matrix
 from ..ops import linear as ops
 from ..ops.by_expert import FEWEST
 from ..ops.few_experts import FewExperts, swiglu
-from ..ops.matrix import Dense, Matrix
 from ..ops.matvec import MAX_TOKENS
 from ..ops.route import Route
 from .adapters import base_of

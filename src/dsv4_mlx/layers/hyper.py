@@ -53,7 +53,9 @@ def _mix(
     backend: Backend,
 ) -> tuple[mx.array, ...]:
     dtype, (batch, tokens, copies, width) = streams.values.dtype, streams.values.shape
-    whole = backend.target is not None and batch * tokens <= backend.target.tiles.whole_mixes
+    whole = (
+        backend.target is not None and batch * tokens <= backend.target.tuning.fused_hyper_tokens
+    )
     settings = (module.rounds, module.eps, norm.eps, module.lagged)
     op = HyperMix(dtype, weights[0].dtype, copies, width, *settings, whole)
     return backend.run(op, streams, *weights, norm.weight)

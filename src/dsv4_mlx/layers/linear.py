@@ -14,9 +14,9 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..backend import Backend
+from ..formats.blocks import BlockFormat
+from ..formats.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat
 from ..ops import linear as ops
-from ..ops.blocks import Blocks
-from ..ops.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat
 from ..ops.products import exact_product
 from ..ops.rope import rms
 from . import adapters
@@ -45,7 +45,7 @@ class Norm(nn.Module):
 class BlockLinear(nn.Module):
     """A matrix, a stack of them or an embedding table, in one of GGUF's block formats."""
 
-    format: Blocks
+    format: BlockFormat
 
     @property
     def matrix(self) -> Matrix:
@@ -67,7 +67,7 @@ def module_for(matrix: Matrix, kind: type[nn.Module]) -> nn.Module:
     """A module around `matrix`, in the role of nn.Linear, nn.Embedding or SwitchLinear."""
     format = matrix.format
     settings: dict[str, Any] = {}
-    if isinstance(format, Blocks):
+    if isinstance(format, BlockFormat):
         kind, settings = BlockLinear, {"format": format}
     elif isinstance(format, Microscaled | Affine):
         kind, settings = _QUANTIZED[kind], {"biases": None, "global_scale": None, **format.options}

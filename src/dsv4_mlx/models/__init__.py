@@ -1,9 +1,9 @@
 """Whole models."""
 
 from ..config import Config
-from ..config_v41 import Config41
-from .v4 import Model
-from .v41 import Model41
+from ..config.v41 import Config41
+from .v4.model import Model
+from .v41.model import Model41
 
 __all__ = ["Model", "Model41", "model_class"]
 

@@ -11,7 +11,7 @@ from ..cache import LayerCache, Step
 from ..config import Config, LayerPlan, Rope
 
 if TYPE_CHECKING:
-    from .v4 import Model
+    from .v4.model import Model
 
 Pick = Callable[[mx.array, int], mx.array]
 """Logits `[1, 1, vocabulary]` and their slot in the draft -> a token `[1, 1]`."""

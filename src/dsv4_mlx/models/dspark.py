@@ -10,18 +10,18 @@ import mlx.nn as nn
 
 from ..cache import LayerCache, Step
 from ..config import Config, Rope
-from ..config_v41 import Config41
+from ..config.v41 import Config41
 from ..layers.block import Block
 from ..layers.hyper import Collapse, HyperConnection
-from ..layers.lagged_block import LaggedBlock
 from ..layers.linear import Norm, look_up, project
-from ..ops.attend import Seen
+from ..ops.attend import KVView
 from ..ops.cursor import join_cursor
 from ..ops.hyper_mix import Streams
 from .drafter import Draft, Pick, draft_plan
+from .v41.block import LaggedBlock
 
 if TYPE_CHECKING:
-    from .v4 import Model
+    from .v4.model import Model
 
 
 @dataclass(frozen=True)
@@ -138,13 +138,15 @@ class _Unmasked(LayerCache):
         rope: Rope,
         q: mx.array,
         sinks: mx.array,
-        window: Seen,
-        picks: mx.array | None,
+        window: KVView,
+        indices: mx.array | None,
     ) -> mx.array:
         size = q.shape[1]
         cursor = join_cursor([step.cursor[:1] + mx.array([size - 1, 1 - size])] * size)
-        turns = step.turns(rope).swapaxes(0, 1)
-        apart = Step(step.backend, step.tokens.T, cursor, {}, {rope: turns})
-        ring, fresh = (mx.repeat(x, size, 0) for x in (self.arrays["window"], window.fresh[:, -1:]))
-        out = super().attend(apart, rope, q.swapaxes(0, 1), sinks, Seen(ring, fresh), picks)
+        cos_sin = step.cos_sin(rope).swapaxes(0, 1)
+        apart = Step(step.backend, step.tokens.T, cursor, {}, {rope: cos_sin})
+        ring, new_kv = (
+            mx.repeat(x, size, 0) for x in (self.arrays["window"], window.new_kv[:, -1:])
+        )
+        out = super().attend(apart, rope, q.swapaxes(0, 1), sinks, KVView(ring, new_kv), indices)
         return out.swapaxes(0, 1)

@@ -1,9 +1,9 @@
 """Mixed attention: one softmax over the window, the compressed rows and the sink.
 
     q      [batch, tokens, heads * width]  the output of `wq_b`, not yet normed or turned
-    turns  [batch, tokens, 64]
+    cos_sin  [batch, tokens, 64]
     sinks  [heads]                         float32
-    seen   the rows, in their stored format; each is both key and value of every head
+    view   the rows, in their stored format; each is both key and value of every head
     ->     the same shape and type as q, turned back
 
 Scores and sums are float32.
@@ -17,35 +17,31 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..formats.draw import Draw
+from ..formats.rows import RowFormat
 from .cursor import RING_SLACK, look_back, positions, take_rows
-from .examples import Draw, ragged_cursor
+from .examples import ragged_cursor, random_cos_sin
 from .rope import rms, rotate
-from .rows import RowFormat
-
-SPLIT_BELOW = 32
-"""With fewer tokens than this, each token's rows are split over threadgroups to fill the GPU."""
 
 _ROWS_PER_PASS = 32
 _MAX_PARTS = 32
-_SPLIT_GROUPS = 128
-"""Threadgroups that split attention aims for: about one for each core of a large GPU."""
 _PRODUCTS_PER_DISPATCH = 1 << 28
 """Tokens x heads x rows in one dispatch, since macOS kills a long one."""
 _REFERENCE_TOKENS = 128
 
 
-class Seen(NamedTuple):
+class KVView(NamedTuple):
     """The rows that a chunk of queries can see."""
 
     ring: mx.array
     """`[batch, slots, stored]`: window rows before the chunk."""
-    fresh: mx.array
+    new_kv: mx.array
     """`[batch, tokens, stored]`: the chunk's own window rows."""
     compressed: mx.array | None = None
     """`[batch, capacity, stored]`."""
     extent: int = 0
     """No query sees more compressed rows than this."""
-    picks: mx.array | None = None
+    indices: mx.array | None = None
     """`[batch, tokens, k]` row numbers, then -1 for none. If None, all complete rows."""
 
 
@@ -66,7 +62,13 @@ class Attend(Op):
     """Whether the window stops at the start of the chunk."""
 
     def weights(
-        self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array, at: slice
+        self,
+        q: mx.array,
+        cos_sin: mx.array,
+        sinks: mx.array,
+        view: KVView,
+        cursor: mx.array,
+        at: slice,
     ) -> tuple[list[mx.array], list[mx.array]]:
         """The attention weights of the tokens `at`, and the rows that they weigh.
 
@@ -75,18 +77,18 @@ class Attend(Op):
         """
         batch, q = q.shape[0], q.reshape(*q.shape[:2], self.heads, -1)
         query = q[:, at].astype(mx.float32) if self.eps is None else rms(q[:, at], None, self.eps)
-        query = rotate(query, turns[:, at, None]) * self.rows.width**-0.5
+        query = rotate(query, cos_sin[:, at, None]) * self.rows.width**-0.5
         now = positions(cursor, batch, at.start, at.stop)[..., None]
         then = positions(cursor, batch, at.start - self.window + 1, at.stop)
-        stored = [look_back(seen.ring, seen.fresh, cursor, then)[:, None]]
+        stored = [look_back(view.ring, view.new_kv, cursor, then)[:, None]]
         then, first = then[:, None], cursor[:batch, :1, None] if self.ringless else 0
         masks = [(then >= first) & (then <= now) & (then > now - self.window)]
-        if seen.compressed is not None and seen.picks is not None:
-            stored.append(take_rows(seen.compressed, mx.maximum(seen.picks[:, at], 0)))
-            masks.append(seen.picks[:, at] >= 0)
-        elif seen.compressed is not None and seen.extent:
-            stored.append(seen.compressed[:, None, : seen.extent])
-            masks.append(mx.arange(seen.extent) < (now + 1) // self.ratio)
+        if view.compressed is not None and view.indices is not None:
+            stored.append(take_rows(view.compressed, mx.maximum(view.indices[:, at], 0)))
+            masks.append(view.indices[:, at] >= 0)
+        elif view.compressed is not None and view.extent:
+            stored.append(view.compressed[:, None, : view.extent])
+            masks.append(mx.arange(view.extent) < (now + 1) // self.ratio)
         formats = (self.rows, self.pooled or self.rows)
         rows = [format.unpack(part) for format, part in zip(formats, stored, strict=False)]
         scores = [
@@ -99,37 +101,37 @@ class Attend(Op):
         return list(mx.split(weights, edges, axis=-1)), rows
 
     def reference(
-        self, q: mx.array, turns: mx.array, sinks: mx.array, seen: Seen, cursor: mx.array
+        self, q: mx.array, cos_sin: mx.array, sinks: mx.array, view: KVView, cursor: mx.array
     ) -> mx.array:
         blocks = []
         for start in range(0, q.shape[1], _REFERENCE_TOKENS):
             at = slice(start, min(start + _REFERENCE_TOKENS, q.shape[1]))
-            weights, rows = self.weights(q, turns, sinks, seen, cursor, at)
+            weights, rows = self.weights(q, cos_sin, sinks, view, cursor, at)
             first, *rest = map(_times, weights, rows)
-            blocks.append(rotate(sum(rest, first), turns[:, at, None], inverse=True))
+            blocks.append(rotate(sum(rest, first), cos_sin[:, at, None], inverse=True))
         return mx.concatenate(blocks, axis=1).astype(q.dtype).reshape(q.shape)
 
     def kernel(
         self,
         target: Target,
         q: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         sinks: mx.array,
-        seen: Seen,
+        view: KVView,
         cursor: mx.array,
     ) -> mx.array:
         (batch, tokens, _), width = q.shape, self.rows.width
         if spare := -self.heads % 8:
             q, sinks = mx.pad(q, [(0, 0), (0, 0), (0, spare * width)]), mx.pad(sinks, (0, spare))
         heads = sinks.size
-        rows = self.window + (self.picked or seen.extent)
+        rows = self.window + (self.picked or view.extent)
         block = max(1, _PRODUCTS_PER_DISPATCH // (batch * heads * rows))
         blocks = []
         for start in range(0, tokens, block):
             at = slice(start, start + block)
-            picks = None if seen.picks is None else seen.picks[:, at]
-            upto = seen._replace(fresh=seen.fresh[:, : at.stop], picks=picks)
-            blocks.append(self._launch(target, q[:, at], turns[:, at], sinks, upto, cursor))
+            indices = None if view.indices is None else view.indices[:, at]
+            upto = view._replace(new_kv=view.new_kv[:, : at.stop], indices=indices)
+            blocks.append(self._launch(target, q[:, at], cos_sin[:, at], sinks, upto, cursor))
         out = blocks[0] if len(blocks) == 1 else mx.concatenate(blocks, axis=1)
         return out[:, :, : self.heads * width] if spare else out
 
@@ -137,24 +139,30 @@ class Attend(Op):
         self,
         target: Target,
         q: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         sinks: mx.array,
-        seen: Seen,
+        view: KVView,
         cursor: mx.array,
     ) -> mx.array:
-        """Attend for the last `q.shape[1]` tokens of `seen.fresh`."""
+        """Attend for the last `q.shape[1]` tokens of `view.new_kv`."""
         (batch, tokens, _), heads, width = q.shape, sinks.size, self.rows.width
-        widest = 16 if self.split or q.dtype.size > 2 else target.tiles.attention_heads
+        widest = 16 if self.split or q.dtype.size > 2 else target.tuning.attention_heads
         block = next(n for n in (32, 16, 8) if n <= widest and heads % n == 0)
-        passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or seen.extent))
-        wanted = -(-_SPLIT_GROUPS // (batch * tokens * heads // block))
+        passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or view.extent))
+        wanted = -(-target.tuning.cores // (batch * tokens * heads // block))
         parts = min(passes, wanted, _MAX_PARTS) if self.split else 1
-        inputs = {"q": q, "turns": turns, "sinks": sinks, "ring": seen.ring, "fresh": seen.fresh}
+        inputs = {
+            "q": q,
+            "cos_sin": cos_sin,
+            "sinks": sinks,
+            "ring": view.ring,
+            "new_kv": view.new_kv,
+        }
         # A layer without compressed rows binds the ring in their place and never reads it.
-        inputs["compressed"] = seen.ring if seen.compressed is None else seen.compressed
+        inputs["compressed"] = view.ring if view.compressed is None else view.compressed
         inputs["cursor"] = cursor
-        if seen.picks is not None:
-            inputs["picks"] = seen.picks
+        if view.indices is not None:
+            inputs["indices"] = view.indices
         # A part is `width` weighted sums, then its largest score and its sum of weights, padded.
         partial = ((batch, tokens, heads, parts, width + 8), mx.float32)
         (out,) = target.launch(
@@ -168,7 +176,7 @@ class Attend(Op):
                 "HEADS": heads,
                 "BLOCK": block,
                 "WINDOW": self.window,
-                "SLOTS": seen.ring.shape[1],
+                "SLOTS": view.ring.shape[1],
                 "RATIO": self.ratio,
                 "PICKED": self.picked,
                 "SPLIT": self.split,
@@ -180,14 +188,14 @@ class Attend(Op):
                 "ROWS": self.rows.kernel_type,
                 "POOLED": (self.pooled or self.rows).kernel_type,
                 "NORM_EPS": self.eps or 0.0,
-                "PICK(i)": "picks[i]" if self.picked else "0",
+                "PICK(i)": "indices[i]" if self.picked else "0",
             },
         )
         if not self.split:
             return out
         return target.launch(
             "attend_merge",
-            {"parts": out, "turns": turns, "sinks": sinks},
+            {"parts": out, "cos_sin": cos_sin, "sinks": sinks},
             {"out": (q.shape, q.dtype)},
             groups=(batch * tokens * heads, 1, 1),
             simds=width // 64,
@@ -200,24 +208,24 @@ class Attend(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, (batch, tokens, context, _) = Draw(), size
         cursor = ragged_cursor(size)
-        seen = Seen(
+        view = KVView(
             draw.rows(self.rows, batch, self.window + RING_SLACK),
             draw.rows(self.rows, batch, tokens),
         )
         if self.ratio:
             extent = max((context + tokens) // self.ratio, self.picked)
             compressed = draw.rows(self.pooled or self.rows, batch, extent + 2)
-            seen = seen._replace(compressed=compressed, extent=extent)
+            view = view._replace(compressed=compressed, extent=extent)
         if self.picked:
-            picks = draw.integers(0, seen.extent, batch, tokens, self.picked)
+            indices = draw.integers(0, view.extent, batch, tokens, self.picked)
             count = self.picked - (mx.arange(tokens)[:, None] % 4) * (self.picked // 3 + 1)
             count = mx.minimum(
                 count, (positions(cursor, batch, 0, tokens)[..., None] + 1) // self.ratio
             )
-            seen = seen._replace(picks=mx.where(mx.arange(self.picked) < count, picks, -1))
+            view = view._replace(indices=mx.where(mx.arange(self.picked) < count, indices, -1))
         shape = (batch, tokens, self.heads * self.rows.width)
         q = draw.normal(*shape, dtype=self.rows.dtype, std=1 if self.eps is None else 3)
-        return q, draw.turns(batch, tokens), 3 + draw.normal(self.heads), seen, cursor
+        return q, random_cos_sin(draw, batch, tokens), 3 + draw.normal(self.heads), view, cursor
 
 
 def _times(left: mx.array, right: mx.array) -> mx.array:

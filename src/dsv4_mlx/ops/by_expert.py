@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
+from ..formats.draw import Draw
 
 FEWEST = 8
 """Metal passes a smaller input in another address space."""

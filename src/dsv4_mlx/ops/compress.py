@@ -3,7 +3,7 @@
     values, gates  [batch, tokens, channels]     float32; channels = 2 * width if groups overlap
     ape            [ratio, channels]             added to the gates by position in the group
     norm           [width]
-    turns          [batch, groups, 64]           at the first position of each group
+    cos_sin          [batch, groups, 64]           at the first position of each group
     ring           [batch, slots, 2, channels]   the values and gates before this chunk
     ->             rows [batch, groups, stored], and the ring after this chunk
 
@@ -19,10 +19,11 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..formats.draw import Draw
+from ..formats.rows import Fp4Keys, RowFormat
 from .cursor import RING_SLACK, advance, look_back
-from .examples import Draw, ragged_cursor
+from .examples import ragged_cursor, random_cos_sin
 from .rope import rms, rotate
-from .rows import Fp4Keys, RowFormat
 
 _SIMDS = 4
 
@@ -49,13 +50,13 @@ class Pooling(Op):
         return self.span + RING_SLACK, 2, self.rows.width * (2 if self.overlap else 1)
 
     def pooling(
-        self, fresh: mx.array, ape: mx.array, ring: mx.array, cursor: mx.array, groups: int
+        self, new: mx.array, ape: mx.array, ring: mx.array, cursor: mx.array, groups: int
     ) -> tuple[mx.array, mx.array]:
         """The weights and the values that they pool, both `[batch, groups, span, width]`."""
-        batch, ratio, width = fresh.shape[0], self.ratio, self.rows.width
+        batch, ratio, width = new.shape[0], self.ratio, self.rows.width
         ends = (cursor[:batch, :1] // ratio + mx.arange(1, groups + 1)) * ratio
         at = ends[..., None] + mx.arange(-self.span, 0)
-        entries = mx.unflatten(look_back(ring, fresh, cursor, at.flatten(1)), 1, at.shape[1:])
+        entries = mx.unflatten(look_back(ring, new, cursor, at.flatten(1)), 1, at.shape[1:])
         if self.overlap:
             entries = mx.concatenate(
                 [entries[:, :, :ratio, :, :width], entries[:, :, ratio:, :, width:]], axis=2
@@ -92,18 +93,18 @@ class Compress(Pooling):
         gates: mx.array,
         ape: mx.array,
         norm: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         ring: mx.array,
         cursor: mx.array,
     ) -> tuple[mx.array, mx.array]:
-        batch, groups, _ = turns.shape
-        fresh = mx.stack([values, gates], axis=2)
+        batch, groups, _ = cos_sin.shape
+        new = mx.stack([values, gates], axis=2)
         rows = self.rows.zeros(batch, 0)
         if groups:
-            weights, pooled = self.pooling(fresh, ape, ring, cursor, groups)
-            turned = rotate(rms((weights * pooled).sum(axis=2), norm, self.eps), turns)
+            weights, pooled = self.pooling(new, ape, ring, cursor, groups)
+            turned = rotate(rms((weights * pooled).sum(axis=2), norm, self.eps), cos_sin)
             rows = self.rows.pack(self.rows.basis(turned))
-        return rows, advance(ring, fresh, cursor)
+        return rows, advance(ring, new, cursor)
 
     def kernel(
         self,
@@ -112,11 +113,11 @@ class Compress(Pooling):
         gates: mx.array,
         ape: mx.array,
         norm: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         ring: mx.array,
         cursor: mx.array,
     ) -> tuple[mx.array, mx.array]:
-        batch, groups, _ = turns.shape
+        batch, groups, _ = cos_sin.shape
         length, dtype = self.rows.stored
         slots = ring.shape[1]
         inputs = {"values": values, "gates": gates, "ring": ring, "cursor": cursor}
@@ -124,7 +125,7 @@ class Compress(Pooling):
             return self.rows.zeros(batch, 0), self.wait(target, inputs)
         rows, ring = target.launch(
             "compress",
-            inputs | {"ape": ape, "norm": norm, "turns": turns},
+            inputs | {"ape": ape, "norm": norm, "cos_sin": cos_sin},
             {"rows": ((batch, groups, length), dtype), "next_ring": (ring.shape, ring.dtype)},
             groups=(-(-(groups + slots) // _SIMDS), batch, 1),
             simds=_SIMDS,
@@ -140,8 +141,8 @@ class Compress(Pooling):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, (values, gates, ring, cursor, groups) = Draw(), self.example_inputs(size)
         ape, norm = draw.normal(self.ratio, values.shape[2]), draw.gains(self.rows.width)
-        turns = draw.turns(size.batch, max(groups, 1))[:, :groups]
-        return values, gates, ape, norm, turns, ring, cursor
+        cos_sin = random_cos_sin(draw, size.batch, max(groups, 1))[:, :groups]
+        return values, gates, ape, norm, cos_sin, ring, cursor
 
     def observe(self, result: Any) -> list[mx.array]:
         return [self.rows.unpack(result[0]), result[1]] if self.closes else [result[1]]

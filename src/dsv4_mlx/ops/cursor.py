@@ -44,16 +44,16 @@ def take_rows(source: mx.array, index: mx.array) -> mx.array:
     return source[batch, mx.stop_gradient(index)]
 
 
-def look_back(ring: mx.array, fresh: mx.array, cursor: mx.array, at: mx.array) -> mx.array:
+def look_back(ring: mx.array, new: mx.array, cursor: mx.array, at: mx.array) -> mx.array:
     """The entries at positions `at: [batch, n]`, from the chunk or, before it, from the ring."""
     batch, slots = ring.shape[:2]
     ahead = at - cursor[:batch, :1]
-    index = mx.where(ahead >= 0, slots + mx.minimum(ahead, fresh.shape[1] - 1), at % slots)
-    return take_rows(mx.concatenate([ring, fresh], axis=1), index)
+    index = mx.where(ahead >= 0, slots + mx.minimum(ahead, new.shape[1] - 1), at % slots)
+    return take_rows(mx.concatenate([ring, new], axis=1), index)
 
 
-def advance(ring: mx.array, fresh: mx.array, cursor: mx.array) -> mx.array:
+def advance(ring: mx.array, new: mx.array, cursor: mx.array) -> mx.array:
     """The ring after the real tokens of the chunk."""
     batch, slots = ring.shape[:2]
     last = cursor[:batch].sum(axis=1, keepdims=True) - 1
-    return look_back(ring, fresh, cursor, last - (last - mx.arange(slots)) % slots)
+    return look_back(ring, new, cursor, last - (last - mx.arange(slots)) % slots)

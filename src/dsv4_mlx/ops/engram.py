@@ -15,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
+from ..formats.draw import Draw
 from .rope import rms
 
 _LEAST = 1e-6

@@ -16,16 +16,14 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
-from .matrix import Matrix, WeightFormat, random_matrix
+from ..formats.draw import Draw
+from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns
 from .products import exact_product
 
 _SIMDS = 8
 _MAX_INPUT = 28 << 10
 """Bytes of a token that fit in threadgroup memory beside a codebook."""
-_CORES = 128
-"""Of a large GPU, on which all the threadgroups of the second launch should be resident at once."""
 
 
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
@@ -76,7 +74,7 @@ class FewExperts(Op):
     ) -> mx.array:
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
         sizes |= {"T": self.dtype, "TOKENS": self.tokens}
-        sizes["TILED"] = self.tokens >= target.tiles.tiled_from
+        sizes["TILED"] = self.tokens >= target.tuning.tiled_from
         inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
         (hidden,) = target.launch(
             "experts_up",
@@ -97,7 +95,7 @@ class FewExperts(Op):
             simds=_SIMDS,
             template=sizes | {"TABLE": table},
             defines=defines,
-            resident=min(-(-self.width // (ROW_BLOCK * _CORES)), 4),
+            resident=min(-(-self.width // (ROW_BLOCK * target.tuning.cores)), 4),
         )[0]
 
     def unsupported(self) -> str | None:

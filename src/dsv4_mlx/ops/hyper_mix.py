@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
-from .matrix import KERNEL_TYPES
+from ..formats.draw import Draw
+from ..formats.matrix import KERNEL_TYPES
 from .rope import rms
 
 _COLUMNS = 128

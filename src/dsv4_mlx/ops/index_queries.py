@@ -1,7 +1,7 @@
 """The indexer's queries: turned, then rounded as its keys are.
 
 q      [batch, tokens, heads * width]  the output of `indexer.wq_b`
-turns  [batch, tokens, 64]
+cos_sin  [batch, tokens, 64]
 ->     [batch, tokens, heads, width]   in the type of q; FP4 values are exact in bfloat16
 """
 
@@ -13,9 +13,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
+from ..formats.draw import Draw
+from ..formats.rows import RowFormat
+from .examples import random_cos_sin
 from .rope import rotate
-from .rows import RowFormat
 
 _SIMDS = 4
 
@@ -25,16 +26,16 @@ class IndexQueries(Op):
     keys: RowFormat
     heads: int
 
-    def reference(self, q: mx.array, turns: mx.array) -> mx.array:
+    def reference(self, q: mx.array, cos_sin: mx.array) -> mx.array:
         heads = q.reshape(*q.shape[:2], self.heads, -1).astype(mx.float32)
-        turned = self.keys.basis(rotate(heads, turns[:, :, None]))
+        turned = self.keys.basis(rotate(heads, cos_sin[:, :, None]))
         return self.keys.unpack(self.keys.pack(turned)).astype(q.dtype)
 
-    def kernel(self, target: Target, q: mx.array, turns: mx.array) -> mx.array:
+    def kernel(self, target: Target, q: mx.array, cos_sin: mx.array) -> mx.array:
         (batch, tokens, _), heads = q.shape, self.heads
         return target.launch(
             "index_queries",
-            {"q": q, "turns": turns},
+            {"q": q, "cos_sin": cos_sin},
             {"out": ((batch, tokens, heads, self.keys.width), q.dtype)},
             groups=(batch * tokens, -(-heads // (2 * _SIMDS)), 1),
             simds=_SIMDS,
@@ -48,4 +49,4 @@ class IndexQueries(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, shape = Draw(), (size.batch, size.tokens)
         q = draw.normal(*shape, self.heads * self.keys.width, dtype=self.keys.dtype)
-        return q, draw.turns(*shape)
+        return q, random_cos_sin(draw, *shape)

@@ -16,9 +16,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..formats.draw import Draw
+from ..formats.rows import RowFormat
 from .cursor import positions
-from .examples import Draw, ragged_cursor
-from .rows import RowFormat
+from .examples import ragged_cursor
 from .shortlist import rows_at
 
 _SIMDS = 4

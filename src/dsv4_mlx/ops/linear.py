@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ..backend import Backend
+from ..formats.matrix import Dense, Matrix
 from .by_expert import FEWEST, ByExpert, Pairs
 from .matmul import Dequantize, MatMul, tile_size
-from .matrix import Dense, Matrix
 from .matvec import MAX_TOKENS, MatVec
 from .products import exact_product, native_gather, native_product
 from .rope import rms
@@ -28,7 +28,7 @@ def on_kernel(backend: Backend, matrix: Matrix, dtype: mx.Dtype, result: mx.Dtyp
     """Whether one of our kernels multiplies `dtype` activations by `matrix`."""
     if backend.target is None or matrix.rows < 8:
         return False
-    return not (backend.target.tuned_matmuls and _native(matrix, dtype, result))
+    return not (backend.target.tuning.mlx_matmuls and _native(matrix, dtype, result))
 
 
 def _on_kernel(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> bool:
@@ -84,7 +84,7 @@ def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) ->
 
 def _worth_native(backend: Backend, tokens_per_matrix: int) -> bool:
     # What our kernels leave is small, and on CUDA MLX takes minutes to compile its own.
-    if backend.target and not backend.target.tuned_matmuls:
+    if backend.target and not backend.target.tuning.mlx_matmuls:
         return False
     # On the CPU, MLX decodes a quantised matrix anew for each token, and only float32 uses BLAS.
     return tokens_per_matrix <= 2 or mx.default_device().type == mx.gpu

@@ -17,9 +17,9 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..backend.targets import SIMD
+from ..formats.draw import Draw
+from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from .by_expert import ByExpert, Pairs
-from .examples import Draw
-from .matrix import Matrix, WeightFormat, random_matrix
 from .matvec import bind_codebooks, ragged_columns
 from .products import exact_product
 
@@ -28,7 +28,7 @@ _ROWS_PER_SIMD = 32
 
 
 def tile_size(target: Target | None, dtype: mx.Dtype) -> int:
-    return target.tiles.matmul_tokens if target and dtype.size == 2 else 16
+    return target.tuning.matmul_tokens if target and dtype.size == 2 else 16
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
-from .matrix import Matrix, WeightFormat, random_matrix
+from ..formats.draw import Draw
+from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from .products import exact_product
 from .rope import rms
 
@@ -97,7 +97,7 @@ class MatVec(Op):
                 "COLUMNS": self.columns,
                 "TOKENS": self.tokens,
                 "TILES": tiles,
-                "TILED": self.tokens >= target.tiles.tiled_from,
+                "TILED": self.tokens >= target.tuning.tiled_from,
                 "STACK": stack,
                 "TABLE": table,
                 "NORMED": norm is not None,

@@ -2,7 +2,7 @@
 
 x      [batch, groups, width]
 norm   [width]               float32
-turns  [batch, groups, 64]   at the first position of each group
+cos_sin  [batch, groups, 64]   at the first position of each group
 ->     [batch, groups, stored]
 """
 
@@ -14,9 +14,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
+from ..formats.draw import Draw
+from ..formats.rows import RowFormat
+from .examples import random_cos_sin
 from .rope import rms, rotate
-from .rows import RowFormat
 
 _SIMDS = 4
 
@@ -26,14 +27,14 @@ class PackRows(Op):
     rows: RowFormat
     eps: float
 
-    def reference(self, x: mx.array, norm: mx.array, turns: mx.array) -> mx.array:
-        return self.rows.pack(rotate(rms(x, norm, self.eps), turns))
+    def reference(self, x: mx.array, norm: mx.array, cos_sin: mx.array) -> mx.array:
+        return self.rows.pack(rotate(rms(x, norm, self.eps), cos_sin))
 
-    def kernel(self, target: Target, x: mx.array, norm: mx.array, turns: mx.array) -> mx.array:
+    def kernel(self, target: Target, x: mx.array, norm: mx.array, cos_sin: mx.array) -> mx.array:
         (batch, groups, _), (length, dtype) = x.shape, self.rows.stored
         return target.launch(
             "pack",
-            {"x": x, "norm": norm, "turns": turns},
+            {"x": x, "norm": norm, "cos_sin": cos_sin},
             {"rows": ((batch, groups, length), dtype)},
             groups=(-(-batch * groups // _SIMDS), 1, 1),
             simds=_SIMDS,
@@ -44,7 +45,7 @@ class PackRows(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, shape, width = Draw(), (size.batch, size.tokens), self.rows.width
         x = draw.normal(*shape, width, dtype=self.rows.dtype)
-        return x, draw.gains(width), draw.turns(*shape)
+        return x, draw.gains(width), random_cos_sin(draw, *shape)
 
     def observe(self, result: Any) -> list[mx.array]:
         return [self.rows.unpack(result)]

@@ -27,11 +27,11 @@ class Pool(Pooling):
     def reference(
         self, values: mx.array, gates: mx.array, numbers: mx.array, ring: mx.array, cursor: mx.array
     ) -> tuple[mx.array, mx.array]:
-        fresh, pooled = mx.stack([values, gates], axis=2), values[:, :0]
+        new, pooled = mx.stack([values, gates], axis=2), values[:, :0]
         if self.closes:
-            weights, terms = self.pooling(fresh, mx.array(0), ring, cursor, numbers.shape[1])
+            weights, terms = self.pooling(new, mx.array(0), ring, cursor, numbers.shape[1])
             pooled = (weights * terms).sum(axis=2)
-        return pooled.astype(self.rows.dtype), advance(ring, fresh, cursor)
+        return pooled.astype(self.rows.dtype), advance(ring, new, cursor)
 
     def kernel(
         self,

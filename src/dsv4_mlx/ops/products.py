@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .matrix import Affine, Matrix, Microscaled
+from ..formats.matrix import Affine, Matrix, Microscaled
 
 _SLAB_VALUES = 1 << 26
 """The most weights that are dequantised at once."""

@@ -30,18 +30,18 @@ def _frequencies(rope: Rope) -> mx.array:
     return mx.array(frequencies.astype(np.float32))
 
 
-def turns_at(rope: Rope, positions: mx.array) -> mx.array:
+def cos_sin_at(rope: Rope, positions: mx.array) -> mx.array:
     """float32 `[..., 64]`: the cosine, then the sine, of each pair's angle at each position."""
     angles = positions[..., None].astype(mx.float32) * _frequencies(rope)
     return mx.stack([mx.cos(angles), mx.sin(angles)], axis=-1).flatten(-2)
 
 
-def rotate(x: mx.array, turns: mx.array, *, inverse: bool = False) -> mx.array:
+def rotate(x: mx.array, cos_sin: mx.array, *, inverse: bool = False) -> mx.array:
     """Turn the adjacent pairs among the last 64 values of `x`."""
     pairs = mx.unflatten(x[..., -ROPE_DIMS:], -1, (_PAIRS, 2))
-    turns = mx.unflatten(turns, -1, (_PAIRS, 2))
+    cos_sin = mx.unflatten(cos_sin, -1, (_PAIRS, 2))
     a, b = pairs[..., 0], pairs[..., 1]
-    cos, sin = turns[..., 0], -turns[..., 1] if inverse else turns[..., 1]
+    cos, sin = cos_sin[..., 0], -cos_sin[..., 1] if inverse else cos_sin[..., 1]
     turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).flatten(-2)
     return mx.concatenate([x[..., :-ROPE_DIMS], turned], axis=-1)
 

@@ -15,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
-from .examples import Draw
+from ..formats.draw import Draw
 
 
 @dataclass(frozen=True)

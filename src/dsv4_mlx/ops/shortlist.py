@@ -28,7 +28,7 @@ class Shortlist(NamedTuple):
         return mx.where((behind > 0) & (behind <= self.size), mx.inf, best)
 
 
-class Blocks(NamedTuple):
+class Candidates(NamedTuple):
     """A shortlist for each token of a chunk."""
 
     numbers: mx.array

@@ -16,7 +16,7 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..backend.targets import SIMD
-from .examples import Draw
+from ..formats.draw import Draw
 
 _SIMDS = 8
 _PER_THREAD = 64
@@ -35,8 +35,10 @@ class TopK(Op):
         best = mx.argsort(0.0 - scores, axis=-1)[..., : self.k].astype(mx.int32)
         seen = mx.take_along_axis(scores, best, axis=-1) > -mx.inf
         ordered = mx.sort(mx.where(seen, best, count), axis=-1)
-        picks = mx.where(ordered < count, ordered, -1)
-        return mx.pad(picks, [(0, 0), (0, 0), (0, self.k - picks.shape[-1])], constant_values=-1)
+        indices = mx.where(ordered < count, ordered, -1)
+        return mx.pad(
+            indices, [(0, 0), (0, 0), (0, self.k - indices.shape[-1])], constant_values=-1
+        )
 
     def kernel(self, target: Target, scores: mx.array) -> mx.array:
         batch, tokens, _ = scores.shape
@@ -46,10 +48,10 @@ class TopK(Op):
             # Between rounds, lists are padded so that four scores can be loaded at once.
             kept = self.k if segments == 1 else -(-self.k // 4) * 4
             shape = (batch, tokens, segments * kept)
-            outputs = {"picks": (shape, mx.int32)}
+            outputs = {"indices": (shape, mx.int32)}
             if segments > 1:
                 outputs["best"] = (shape, mx.float32)
-            picks, *best = target.launch(
+            indices, *best = target.launch(
                 "top_k",
                 inputs,
                 outputs,
@@ -62,8 +64,8 @@ class TopK(Op):
                 },
             )
             if not best:
-                return picks
-            inputs = {"scores": best[0], "numbers": picks}
+                return indices
+            inputs = {"scores": best[0], "numbers": indices}
 
     def unsupported(self) -> str | None:
         return None if self.k <= SEGMENT // 4 else f"index_topk is over {SEGMENT // 4}"

@@ -2,7 +2,7 @@
 
 kv      [batch, tokens, width]   the output of `wkv`
 norm    [width]                  float32
-turns   [batch, tokens, 64]
+cos_sin   [batch, tokens, 64]
 ring    [batch, slots, stored]   the rows before this chunk
 others  the values, gates and ring of each compressor that completes no group; see `Compress`
 ->      this chunk's rows [batch, tokens, stored], the ring after it, and the others' rings
@@ -18,10 +18,11 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..formats.draw import Draw
+from ..formats.rows import RowFormat
 from .cursor import advance
-from .examples import Draw, ragged_cursor
+from .examples import ragged_cursor, random_cos_sin
 from .rope import rms, rotate
-from .rows import RowFormat
 
 _SIMDS = 4
 
@@ -40,29 +41,29 @@ class WindowRows(Op):
         self,
         kv: mx.array,
         norm: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         ring: mx.array,
         cursor: mx.array,
         *others: Waiting,
     ) -> list[mx.array]:
-        fresh = self.rows.pack(rotate(rms(kv, norm, self.eps), turns))
+        new_kv = self.rows.pack(rotate(rms(kv, norm, self.eps), cos_sin))
         kept = [advance(held, mx.stack(inputs, axis=2), cursor) for *inputs, held in others]
-        return [fresh, advance(ring, fresh, cursor), *kept]
+        return [new_kv, advance(ring, new_kv, cursor), *kept]
 
     def kernel(
         self,
         target: Target,
         kv: mx.array,
         norm: mx.array,
-        turns: mx.array,
+        cos_sin: mx.array,
         ring: mx.array,
         cursor: mx.array,
         *others: Waiting,
     ) -> list[mx.array]:
         (batch, tokens, _), entries = kv.shape, []
-        inputs = {"kv": kv, "norm": norm, "turns": turns, "ring": ring, "cursor": cursor}
+        inputs = {"kv": kv, "norm": norm, "cos_sin": cos_sin, "ring": ring, "cursor": cursor}
         outputs = {
-            "fresh": ((batch, tokens, ring.shape[2]), ring.dtype),
+            "new_kv": ((batch, tokens, ring.shape[2]), ring.dtype),
             "next_ring": (ring.shape, ring.dtype),
         }
         for n, (values, gates, held) in enumerate(others):
@@ -90,7 +91,7 @@ class WindowRows(Op):
         return (
             draw.normal(batch, tokens, width, dtype=self.rows.dtype),
             draw.gains(width),
-            draw.turns(batch, tokens),
+            random_cos_sin(draw, batch, tokens),
             draw.rows(self.rows, batch, self.slots),
             ragged_cursor(size),
             *(

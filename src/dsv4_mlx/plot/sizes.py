@@ -9,10 +9,10 @@ import numpy as np
 
 from ..cache.layout import Layout, SharedLayout
 from ..config import Config
+from ..config.presets import FLASH, PRO, V41
 from ..explore.attach import layers_of
 from ..models import Model
-from ..weights.presets import FLASH, PRO, V41
-from ..weights.progress import amount
+from ..progress import amount
 from .canvas import new_figure
 
 if TYPE_CHECKING:

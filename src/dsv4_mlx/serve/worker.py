@@ -10,8 +10,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..engine.sampler import BadLogits
 from ..errors import Error
-from ..runtime.sampling import BadLogits
 from ..text.chat import Messages
 from .refusal import Refusal
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..config_v41 import VisionConfig
+from ..config.v41 import VisionConfig
 from ..errors import Error
 
 if TYPE_CHECKING:

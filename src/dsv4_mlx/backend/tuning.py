@@ -1,0 +1,97 @@
+"""Every choice that differs by device, in one table. Any table runs on any GPU.
+
+No entry changes a result beyond rounding. `DSV4_TUNING=metal` on an NVIDIA GPU therefore launches
+just what a Mac would, which is how that path is tested and timed.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ..errors import Error
+
+VARIABLE = "DSV4_TUNING"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Tile sizes are for bfloat16. Kernels halve the larger ones for float32."""
+
+    cores: int
+    """Of the largest GPU of this kind. Small launches are split until they fill this many."""
+
+    # Products with weight matrices.
+    tiled_from: int
+    """From this many tokens on, a matrix-vector product runs on matrix tiles."""
+    matmul_tokens: int
+    """At prefill, how many tokens share one decoding of the weights."""
+    mlx_matmuls: bool
+    """Whether prefill uses MLX's own matmuls for the formats that MLX can multiply by."""
+    dequantize_from: int
+    """From this many tokens on, a matrix is dequantised once for MLX's dense matmul."""
+    sort_pairs_from: int
+    """From this many (token, expert) pairs on, they are sorted for MLX's expert matmul."""
+
+    # Attention and Hyper-Connections.
+    attention_heads: int
+    """At prefill, how many heads share one pass over the KV rows."""
+    split_attention_below: int
+    """With fewer tokens than this, each token's KV rows are split over several threadgroups."""
+    fused_hyper_tokens: int
+    """Up to this many tokens, a Hyper-Connection is one launch and not two."""
+
+    # Running a model.
+    compiled_batch: int
+    """Decode steps of up to this many sequences run as compiled graphs."""
+    draft_round_cost: float
+    """In plain decode steps, what a round of drafting and verifying costs before any draft."""
+    draft_token_cost: float
+    """In plain decode steps, what each draft adds to that."""
+
+
+# Set from figures that others have published for Apple's GPUs. None of it was timed on one here.
+METAL = Tuning(
+    cores=80,
+    # Apple's matrix tiles run on the ordinary ALUs, so an empty column costs as much as a full one.
+    tiled_from=2,
+    matmul_tokens=32,
+    # They are tuned for each chip, and are the only way to an M5's tensor units.
+    mlx_matmuls=True,
+    dequantize_from=256,
+    sort_pairs_from=64,
+    attention_heads=16,
+    split_attention_below=32,
+    # The fused kernel keeps only two cores busy, and has lost to two launches on Macs.
+    fused_hyper_tokens=0,
+    compiled_batch=64,
+    draft_round_cost=1.2,
+    draft_token_cost=0.33,
+)
+
+# Timed on an H100 and an H200.
+CUDA = Tuning(
+    cores=128,
+    tiled_from=1,
+    matmul_tokens=64,
+    # There MLX's quantised matmuls are slow, and take minutes to compile.
+    mlx_matmuls=False,
+    dequantize_from=256,
+    sort_pairs_from=64,
+    attention_heads=32,
+    split_attention_below=32,
+    fused_hyper_tokens=8,
+    compiled_batch=64,
+    draft_round_cost=1.2,
+    draft_token_cost=0.2,
+)
+
+TABLES = {"metal": METAL, "cuda": CUDA}
+
+
+def table_for(platform: str) -> Tuning:
+    """That platform's table, unless the environment names another."""
+    name = os.environ.get(VARIABLE) or platform
+    if name not in TABLES:
+        raise Error(f"{VARIABLE} is {name!r}. Set it to {' or '.join(TABLES)}, or unset it.")
+    return TABLES[name]

@@ -1,0 +1,1 @@
+"""Measures speed and quality, on checkpoints or on random weights."""

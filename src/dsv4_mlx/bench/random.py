@@ -1,0 +1,130 @@
+"""Full-size models with random weights, made on the device: real in cost, noise as text."""
+
+from __future__ import annotations
+
+import re
+
+import mlx.core as mx
+import numpy as np
+
+from ..backend import Backend, open_backend
+from ..checkpoint import memory
+from ..checkpoint.build import activation_dtype
+from ..checkpoint.engram import engram_of
+from ..checkpoint.slots import Slot, slots_of
+from ..config import Config
+from ..config.presets import PRESETS
+from ..errors import Error
+from ..formats.blocks import BLOCK_FORMATS
+from ..formats.draw import Draw
+from ..formats.matrix import Dense, Matrix, Microscaled, WeightFormat, random_matrix
+from ..models import Model, model_class
+from ..models.v41.ngrams import NGrams, Plane
+from ..progress import byte_bar
+
+# The first pattern that a matrix's path matches gives its format.
+LAYOUTS: dict[str, dict[str, WeightFormat]] = {
+    "q2": {
+        r"\.experts\.w2": BLOCK_FORMATS["Q2_K"],
+        r"\.experts\.": BLOCK_FORMATS["IQ2_XXS"],
+        r"embed|compressor|indexer|gate|fn$|^vision|^aligner": Dense(mx.float16),
+        r"": BLOCK_FORMATS["Q8_0"],
+    },
+    "release": {
+        r"\.experts\.": Microscaled(4),
+        r"fn$": Dense(mx.float32),
+        r"embed|head|compressor|weights_proj|gate|\.wk$|^vision|^aligner": Dense(mx.bfloat16),
+        r"": Microscaled(8),
+    },
+}
+
+_TABLE_ROWS = 1 << 16
+_SLAB = 32
+"""Experts drawn at a time. Drawing takes several times the memory of what it draws."""
+
+
+def random_model(
+    variant: str | Config,
+    layout: str = "q2",
+    *,
+    share_experts: bool = False,
+    dtype: mx.Dtype | str | None = None,
+    backend: str | Backend = "auto",
+    lazy: bool = False,
+) -> Model:
+    """A preset or any config, in the types of ds4's `q2` GGUF or of DeepSeek's `release`.
+
+    With `share_experts` every layer has the same routed experts: a token reads as many bytes, and
+    the model is a fraction of the size. With `lazy` nothing is evaluated.
+    """
+    config = variant if isinstance(variant, Config) else PRESETS.get(variant)
+    if config is None or layout not in LAYOUTS:
+        raise Error(
+            f"There is no random model {variant!r} in layout {layout!r}. "
+            f"Choose {' or '.join(PRESETS)}, in {' or '.join(LAYOUTS)}."
+        )
+    backend = backend if isinstance(backend, Backend) else open_backend(backend)
+    model = model_class(config)(config, dtype=activation_dtype(dtype), backend=backend)
+    model.ngrams, draw = random_ngrams(config), Draw()
+    slabs: dict[str, list[Matrix]] = {}
+    matrices: dict[str, Matrix] = {}
+    for slot in slots_of(model):
+        key = slot.key if share_experts and slot.routed else slot.path
+        if key not in matrices:
+            slabs[key] = _draw(slot, config, LAYOUTS[layout], draw)
+            planes = zip(*(slab.planes for slab in slabs[key]), strict=True)
+            joined = tuple(mx.concatenate(list(plane)) for plane in planes)
+            matrices[key] = Matrix(slabs[key][0].format, joined)
+        slot.fill(matrices[key])
+    if not lazy:
+        sizes = {key: sum(plane.nbytes for plane in m.planes) for key, m in matrices.items()}
+        memory.require_room("This random model", sum(sizes.values()))
+        with byte_bar("Drawing weights", sum(sizes.values())) as bar:
+            for key in sorted(sizes, key=lambda key: -sizes[key]):
+                for slab in slabs.pop(key):
+                    mx.eval(slab.planes)
+                mx.eval(matrices[key].planes)
+                bar.update(sizes[key])
+        mx.clear_cache()
+    model.eval()
+    return model
+
+
+def random_ngrams(config: Config) -> NGrams | None:
+    """Small tables in memory, so a timing leaves out the disk. Row numbers wrap around."""
+    if (engram := engram_of(config)) is None:
+        return None
+    random, tables = np.random.default_rng(0), []
+    for _ in engram.layer_ids:
+        # FP8 codes of either sign below 2, and scales of 1.
+        rows = random.integers(0, 256, (_TABLE_ROWS, engram.row_bytes), np.uint8) & 0xBF
+        rows[:, engram.head_dim :] = 127
+        tables.append([Plane(rows)])
+    classes = [token % engram.compressed_vocab_size for token in range(config.vocab_size)]
+    return NGrams(engram, lambda: classes, tables)
+
+
+def _draw(slot: Slot, config: Config, formats: dict[str, WeightFormat], draw: Draw) -> list[Matrix]:
+    """The slot's values, in pieces along the first axis."""
+    count, *rest = slot.shape
+    if slot.key == "tid2eid":
+        # Evenly spaced from a random start, so that a token's experts all differ.
+        experts, used = config.n_routed_experts, config.num_experts_per_tok
+        array = (
+            draw.integers(0, experts, count, 1) + mx.arange(used) * (experts // used)
+        ) % experts
+    elif slot.path.endswith("norm") or slot.key == "scale":
+        array = draw.gains(count)
+    elif not rest or slot.key in ("ape", "q_weight", "k_weight"):
+        # A larger router bias would send every token to the same few experts.
+        array = draw.normal(*slot.shape, std=0.01 if slot.key == "bias" else 0.5)
+    else:
+        format = next(format for path, format in formats.items() if re.search(path, slot.path))
+        if slot.path != "embed":
+            step = _SLAB if slot.routed else count
+            sizes = [min(step, count - start) for start in range(0, count, step)]
+            return [random_matrix(format, draw, size, *rest) for size in sizes]
+        # Rows as large as the layers' outputs keep tokens apart, and so spread the routing.
+        assert isinstance(format, Dense)
+        array = draw.normal(*slot.shape, dtype=format.dtype)
+    return [Matrix(Dense(array.dtype), (array,))]

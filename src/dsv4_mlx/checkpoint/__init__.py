@@ -1,0 +1,1 @@
+"""Reads every file format into one parameter tree."""

@@ -1,0 +1,113 @@
+"""Engram's tables, which stay in the checkpoint's files, and the token classes that index them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..config import Config
+from ..config.v41 import ENGRAM_RUN, Config41, EngramConfig
+from ..errors import Error
+from ..models.v41.ngrams import MappedPlane, NGrams, head_sizes
+from ..text.classes import token_classes
+from ..text.tokenizer import parse
+from .folder import Folder, cut_short, damaged
+from .matching import Groups
+from .tensors import Tensor
+
+Tables = Sequence[Sequence[Tensor]]
+"""For each Engram layer, its codes and its scales, or one tensor whose rows hold both."""
+
+GGUF_KEYS = "deepseek41.engram."
+_BYTES = ("F8_E4M3", "F8_E8M0", "U8", "I8")
+
+
+def engram_of(config: Config) -> EngramConfig | None:
+    return config.engram if isinstance(config, Config41) else None
+
+
+def take_tables(groups: Groups, config: Config, label: str) -> Tables:
+    """Remove the tables from `groups`, since they are no parameters, and check their shapes."""
+    if (engram := engram_of(config)) is None:
+        return []
+    tables = []
+    for layer, rows in zip(engram.layer_ids, engram.num_embeddings, strict=True):
+        path = f"layers.{layer}.engram.embed"
+        planes = groups.pop(path, {})
+        if "weight" not in planes:
+            raise Error(
+                f"{label} lacks the Engram table {path}, given engram_layer_ids = "
+                f"{list(engram.layer_ids)} in its config. Check that every file is there. "
+                "mlx-lm's convert and fuse leave the tables out; `dsv4 convert` keeps them."
+            )
+        order = sorted(planes, key=lambda plane: plane != "weight")
+        table = [tensor for plane in order for tensor in planes[plane].values()]
+        widths = [engram.head_dim, engram.head_dim // ENGRAM_RUN]
+        wanted = [[rows, width] for width in (widths if len(table) > 1 else [engram.row_bytes])]
+        if [list(t.shape) for t in table] != wanted or any(t.type not in _BYTES for t in table):
+            found = " and ".join(f"{t.name} as {t.type} {list(t.shape)}" for t in table)
+            raise Error(
+                f"{label} has {found}, not {rows:,} rows (engram_num_embeddings) of {widths[0]} "
+                f"FP8 values (engram_head_dim) and {widths[1]} scales. Use a complete checkpoint "
+                "whose Engram tables are as DeepSeek released them, with its own config."
+            )
+        tables.append(table)
+    head_sizes(engram)
+    return tables
+
+
+def open_ngrams(
+    folder: Folder, metadata: Mapping[str, Any], config: Config, tables: Tables
+) -> NGrams | None:
+    """Maps the tables and reads nothing. The classes are worked out when first needed."""
+    if (engram := engram_of(config)) is None:
+        return None
+    planes = [[_mapped(folder, tensor) for tensor in table] for table in tables]
+    if f"{GGUF_KEYS}encoding" not in metadata:
+        return NGrams(engram, partial(_from_tokenizer, folder, config.vocab_size, engram), planes)
+    label, classes = folder.label(tables[0][0].file), metadata.get(f"{GGUF_KEYS}token_map")
+    ngrams = NGrams(engram, partial(_from_gguf, classes, label, config.vocab_size, engram), planes)
+    for key, ours in {"primes": ngrams.primes, "multipliers": ngrams.multipliers}.items():
+        if metadata.get(GGUF_KEYS + key, ours.ravel().tolist()) != ours.ravel().tolist():
+            raise damaged(label, f"{GGUF_KEYS}{key} does not follow from its config")
+    return ngrams
+
+
+def _mapped(folder: Folder, tensor: Tensor) -> MappedPlane:
+    rows, width = tensor.shape
+    with folder.open(tensor.file) as (file, size):
+        if size < tensor.offset + tensor.nbytes:
+            raise cut_short(folder.label(tensor.file), size, tensor.offset + tensor.nbytes)
+        return MappedPlane(file, tensor.offset, rows, width)
+
+
+def _from_tokenizer(folder: Folder, vocab_size: int, engram: EngramConfig) -> list[int]:
+    label = folder.label("tokenizer.json")
+    if folder.size("tokenizer.json") is None:
+        raise Error(
+            f"{label} is missing, and V4.1 finds its Engram rows by how tokens are spelled. "
+            "Copy it from the model's repository."
+        )
+    classes = token_classes(parse(folder.json("tokenizer.json"), label))
+    if (len(classes), len(set(classes))) != (vocab_size, engram.compressed_vocab_size):
+        raise Error(
+            f"{label} has {len(classes):,} tokens in {len(set(classes)):,} classes, but the config "
+            f"has vocab_size = {vocab_size} and engram_compressed_vocab_size = "
+            f"{engram.compressed_vocab_size}. Use the tokenizer that came with these weights."
+        )
+    return classes
+
+
+def _from_gguf(classes: Any, label: str, vocab_size: int, engram: EngramConfig) -> list[int]:
+    count = engram.compressed_vocab_size
+    if not (
+        isinstance(classes, list)
+        and len(classes) == vocab_size
+        and np.array_equal(np.unique(classes), np.arange(count))
+    ):
+        reason = f"{GGUF_KEYS}token_map does not sort {vocab_size:,} tokens into {count:,} classes"
+        raise damaged(label, reason)
+    return classes

@@ -1,0 +1,185 @@
+"""How one parameter lies in a file, and its repacking, without loss, into a `WeightFormat`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..errors import Error
+from ..formats.blocks import BLOCK_FORMATS, BlockFormat
+from ..formats.matrix import Affine, Dense, Matrix, Microscaled, Planes, WeightFormat
+from .tensors import DTYPES, TYPE_NAMES, Reader, Tensor
+
+Shape = tuple[int, ...]
+Members = dict[str, list[Tensor]]
+"""For each plane, one tensor, or one per matrix of a stack."""
+Require = Callable[[mx.array, str], None]
+"""Takes a condition on a tensor's values, and the message for when it is false."""
+
+FLOATS = ("F32", "F16", "BF16")
+_RUN = 32
+"""Values per scale in the microscaled formats."""
+_TILES = ((1, 32), (128, 128), (32, 32), (1, 128))
+
+
+class ShapeMismatch(Exception):
+    """Tensors of a supported kind that cannot hold a parameter of the wanted shape."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Tensors that are their format's planes already."""
+
+    members: Members
+    shape: Shape
+    """Of the values."""
+    format: WeightFormat
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for plane in self.members.values() for tensor in plane]
+
+    @property
+    def name(self) -> str:
+        return self.members["weight"][0].name
+
+    def read(self, read: Reader, require: Require) -> Matrix:
+        return Matrix(self.format, tuple(map(mx.contiguous, self._planes(read, require))))
+
+    def _planes(self, read: Reader, require: Require) -> Planes:
+        planes = [plane for plane in ("weight", "scales", "biases") if plane in self.members]
+        return tuple(self._rows(read, p, DTYPES[self.members[p][0].type]) for p in planes)
+
+    def _rows(self, read: Reader, plane: str, dtype: mx.Dtype) -> mx.array:
+        """A plane that has a row for each row of the values."""
+        tensors, rows = self.members[plane], self.shape[:-1]
+        width = sum(tensor.nbytes for tensor in tensors) // math.prod(rows) // dtype.size
+        return read(tensors, dtype, (*rows, width))
+
+
+@dataclass(frozen=True)
+class _Tiled(Stored):
+    """The release's FP8 and FP4: MLX's codes, with one power of two for each tile."""
+
+    tile: tuple[int, int]
+
+    def _planes(self, read: Reader, require: Require) -> Planes:
+        tensors, weight = self.members["scale"], self.members["weight"][0]
+        shape = (len(tensors) * math.prod(tensors[0].shape[:-2]), *tensors[0].shape[-2:])
+        if tensors[0].type in FLOATS:
+            scales = read(tensors, DTYPES[tensors[0].type], shape).astype(mx.float32)
+            bits = scales.view(mx.uint32)
+            require(
+                ((bits & 0x807FFFFF) == 0).all(),
+                f"{tensors[0].name} holds scales that are not powers of two, as DeepSeek's are. "
+                "Use the official release, or a conversion that keeps its scales.",
+            )
+            scales = (bits >> 23).astype(mx.uint8)
+        else:
+            scales = read(tensors, mx.uint8, shape)
+        if self.tile != (1, _RUN):
+            scales = mx.repeat(mx.repeat(scales, self.tile[1] // _RUN, 2), self.tile[0], 1)
+            scales = scales[:, : weight.shape[-2], : self.shape[-1] // _RUN]
+        return self._rows(read, "weight", mx.uint32), scales.reshape(*self.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class _GgufBlocks(Stored):
+    format: BlockFormat
+
+    def _planes(self, read: Reader, require: Require) -> Planes:
+        return self.format.split(self._rows(read, "weight", mx.uint8))
+
+
+@dataclass(frozen=True)
+class _GgufMxfp4(Stored):
+    """A scale byte, then bytes that pair value j with j + 16. MLX pairs neighbours."""
+
+    def _planes(self, read: Reader, require: Require) -> Planes:
+        blocks = mx.unflatten(self._rows(read, "weight", mx.uint8), -1, (-1, 17))
+        even, odd = blocks[..., 1::2], blocks[..., 2::2]
+        codes = mx.concatenate([(even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)], axis=-1)
+        return codes.flatten(-2).view(mx.uint32), blocks[..., 0]
+
+
+def recognise(members: Members, shape: Shape) -> Stored:
+    """Work out from types and shapes how `members` hold values of `shape`."""
+    weight, planes = members["weight"][0], set(members) - {"weight"}
+    rows = weight.shape[:-1] if len(members["weight"]) == 1 else (shape[0], *weight.shape[:-1])
+    # The output groups of attention usually come as one tall matrix.
+    tall = len(shape) == 3 and rows == (shape[0] * shape[1],)
+    if not weight.shape or not (rows == shape[:-1] or tall):
+        raise ShapeMismatch(weight)
+    if planes == {"scale"} and weight.type in ("F8_E4M3", "I8", "U8") and len(shape) > 1:
+        return _tiled(members, shape)
+    if weight.type == "U32" and planes in ({"scales"}, {"scales", "biases"}):
+        return _packed(members, shape)
+    if planes or weight.type in ("F8_E4M3", "F8_E8M0", "I8", "U8", "U32"):
+        beside = " and ".join(members[plane][0].name for plane in sorted(planes)) or "no scales"
+        raise Error(
+            f"{weight.name} has type {weight.type} and comes with {beside}, which is not a "
+            "supported format. Check that the checkpoint is complete."
+        )
+    if weight.shape[-1] != shape[-1]:
+        raise ShapeMismatch(weight)
+    if weight.type == "MXFP4":
+        return _GgufMxfp4(members, shape, Microscaled(4))
+    if weight.type in BLOCK_FORMATS:
+        return _GgufBlocks(members, shape, BLOCK_FORMATS[weight.type])
+    return Stored(members, shape, Dense(DTYPES[weight.type]))
+
+
+def _tiled(members: Members, shape: Shape) -> Stored:
+    weight, scale, columns = members["weight"][0], members["scale"][0], shape[-1]
+    # `mx.load` reports FP8 as U8, so there only the width tells it from FP4.
+    fp8 = weight.type == "F8_E4M3" or (weight.type == "U8" and weight.shape[-1] == columns)
+    bits = 8 if fp8 else 4
+    if weight.shape[-1] * 8 != columns * bits or columns % _RUN:
+        raise ShapeMismatch(weight)
+    if scale.type not in (*FLOATS, "F8_E8M0", "U8"):
+        raise Error(f"{scale.name} has type {scale.type}. Use a checkpoint with E8M0 scales.")
+    for tile in _TILES:
+        counts = (-(-weight.shape[-2] // tile[0]), -(-columns // tile[1]))
+        if scale.shape == (*weight.shape[:-2], *counts):
+            return _Tiled(members, shape, Microscaled(bits), tile)
+    raise ShapeMismatch(scale)
+
+
+def _packed(members: Members, shape: Shape) -> Stored:
+    weight, scales, columns = members["weight"][0], members["scales"][0], shape[-1]
+    bits, spare = divmod(weight.shape[-1] * 32, columns)
+    if spare or bits not in (2, 3, 4, 5, 6, 8):
+        raise ShapeMismatch(weight)
+    groups = [g for g in (16, 32, 64, 128) if scales.shape == (*weight.shape[:-1], columns / g)]
+    if not groups:
+        raise ShapeMismatch(scales)
+    (group,) = groups
+    if "biases" in members and scales.type in FLOATS and group >= _RUN:
+        biases = members["biases"][0]
+        if (biases.shape, biases.type) != (scales.shape, scales.type):
+            raise ShapeMismatch(biases)
+        return Stored(members, shape, Affine(bits, group, DTYPES[scales.type]))
+    if "biases" not in members and scales.type == "U8" and group == _RUN and bits in (4, 8):
+        return Stored(members, shape, Microscaled(bits))
+    raise Error(
+        f"{weight.name} has {bits}-bit codes in groups of {group}, {scales.type} scales and "
+        f"{'' if 'biases' in members else 'no '}biases{' (nvfp4)' * (group == 16)}, which is not "
+        "supported. Use a complete checkpoint in MLX's affine, mxfp4 or mxfp8 format."
+    )
+
+
+def format_name(format: WeightFormat) -> str:
+    if isinstance(format, Affine):
+        return f"affine{format.bits}/{format.group}"
+    if isinstance(format, Microscaled):
+        return f"mxfp{format.bits}"
+    if isinstance(format, BlockFormat):
+        return format.name
+    assert isinstance(format, Dense)
+    return TYPE_NAMES[format.dtype]

@@ -1,0 +1,1 @@
+"""What mlx-lm's loaders, tools and sharding expect of a model."""

@@ -1,0 +1,240 @@
+"""Writes a checkpoint again as an MLX folder, holding one tensor in memory at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import ZipFile
+
+import mlx.core as mx
+import numpy as np
+
+from ..backend import Backend
+from ..checkpoint.build import activation_dtype, attach_tables, require_now, skeleton
+from ..checkpoint.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint
+from ..checkpoint.matching import Entry
+from ..checkpoint.shards import INDEX
+from ..checkpoint.sources import TOKENIZER_FILES
+from ..checkpoint.tensors import TYPE_NAMES, Reader, Tensor, from_disk
+from ..errors import Error
+from ..formats.matrix import Affine, Matrix, Microscaled
+from ..progress import byte_bar
+from . import importance
+from .output import Output, check_destination, claim, shard_header
+from .quantize import requantize
+
+Moments = Mapping[str, np.ndarray]
+
+SHARD_BYTES = 4 << 30
+
+_PIECE = 256 << 20
+"""A tensor that is copied goes in pieces, since one Engram table takes 98 GB."""
+_IMPORTANCE = "importance.npz"
+_COPIED = (*TOKENIZER_FILES, "LICENSE")
+# They describe the source's types, or name code that is not copied.
+_DROPPED_KEYS = ("quantization", "quantization_config", "expert_dtype", "auto_map", "model_file")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bits: int | None = None
+    """Of the trunk's routed experts. None changes no value."""
+    group: int = 64
+    calibration: Sequence[Sequence[int]] = ()
+    """Windows of token ids."""
+
+    def target(self, entry: Entry) -> Affine | None:
+        """The format to fit, or None to keep what is stored."""
+        if self.bits is None or not entry.slot.routed or entry.slot.path.startswith("mtp."):
+            return None
+        # Fitting FP4 to 4-bit integers would lose precision and take more room.
+        source = entry.stored.format
+        if isinstance(source, Affine | Microscaled) and source.bits <= self.bits:
+            return None
+        if (columns := entry.slot.shape[-1]) % self.group:
+            raise Error(
+                f"{entry.slot.path} has {columns} columns, which groups of {self.group} do not "
+                "divide. Choose a smaller group size."
+            )
+        return Affine(self.bits, self.group, mx.bfloat16)
+
+
+class Summary(NamedTuple):
+    nbytes: int
+    refitted: int
+    """How many stacks of experts changed format."""
+
+
+class _Item(NamedTuple):
+    """One parameter of the output."""
+
+    tensors: list[Tensor]
+    source: Entry | Tensor
+    """A bare tensor is copied as it is."""
+    target: Affine | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend) -> Summary:
+    """Write to `path`, or go on from where the same conversion stopped. `backend` calibrates."""
+    check_source(checkpoint.gguf)
+    check_destination(path, checkpoint.folder.path)
+    model, entries = skeleton(checkpoint, dtype=activation_dtype(None), backend=backend)
+    items = [_item(entry, recipe) for entry in entries]
+    used = {tensor.name for entry in entries for tensor in entry.stored.tensors}
+    items += [_Item([t], t) for t in checkpoint.tensors if t.name not in used]
+    refitted = [entry for entry in entries if recipe.target(entry)]
+    calibration = recipe.calibration if refitted else ()
+    shards, read = _shards(items), from_disk(checkpoint.folder.path)
+    made = {
+        "format_version": FORMAT_VERSION,
+        "expert_bits": recipe.bits if refitted else None,
+        "group_size": recipe.group if refitted else None,
+        "calibration_tokens": sum(map(len, calibration)),
+    }
+    job = made | {"source": _fingerprint(checkpoint), "text": _digest(calibration)}
+    with claim(path, job) as output:
+        todo = {name: shard for name, shard in shards.items() if not output.has(name, _size(shard))}
+        needed, calibrated = sum(map(_size, todo.values())), bool(calibration and todo)
+        if calibrated and not output.has(_IMPORTANCE):
+            attach_tables(model, checkpoint)
+            output.require_space(needed + importance.nbytes_of(refitted))
+            # On disk, since it runs to gigabytes and a resumed conversion needs it again.
+            with output.create(_IMPORTANCE) as file, ZipFile(file, "w") as archive:
+                importance.measure(model, entries, read, calibration, partial(_store, archive))
+        output.require_space(needed)
+        with np.load(path / _IMPORTANCE) if calibrated else nullcontext() as moments:
+            _write_shards(output, todo, read, moments)
+        _write_descriptions(output, checkpoint, shards, made)
+        (path / _IMPORTANCE).unlink(missing_ok=True)
+    return Summary(sum(item.nbytes for item in items), len(refitted))
+
+
+def check_source(gguf: str | None) -> None:
+    if gguf is not None:
+        raise Error(
+            f"{gguf} is a GGUF file, whose block types an MLX folder cannot hold. "
+            "Load it as it is, or convert DeepSeek's release."
+        )
+
+
+def _store(archive: ZipFile, name: str, array: np.ndarray) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        np.save(member, array)
+
+
+def _item(entry: Entry, recipe: Recipe) -> _Item:
+    slot, target = entry.slot, recipe.target(entry)
+    planes = entry.outline().planes
+    if target is not None:
+        planes = tuple(mx.quantize(mx.zeros(slot.shape, target.dtype), **target.options))
+    named = slot.kind is not None or slot.key == "weight"
+    suffixes = (".weight", ".scales", ".biases") if named else ("",)
+    tensors = [
+        Tensor(slot.path + suffix, TYPE_NAMES[plane.dtype], plane.shape, plane.nbytes)
+        for suffix, plane in zip(suffixes, planes, strict=False)
+    ]
+    return _Item(tensors, entry, target)
+
+
+def _shards(items: list[_Item]) -> dict[str, list[_Item]]:
+    shards: list[list[_Item]] = []
+    room = 0
+    for item in items:
+        if item.nbytes > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(item)
+        room -= item.nbytes
+    name = "model-{:05d}-of-{:05d}.safetensors".format
+    return {name(number, len(shards)): shard for number, shard in enumerate(shards, 1)}
+
+
+def _header(shard: list[_Item]) -> bytes:
+    return shard_header([tensor for item in shard for tensor in item.tensors])
+
+
+def _size(shard: list[_Item]) -> int:
+    return len(_header(shard)) + sum(item.nbytes for item in shard)
+
+
+def _write_shards(
+    output: Output, shards: dict[str, list[_Item]], read: Reader, moments: Moments | None
+) -> None:
+    total = sum(item.nbytes for shard in shards.values() for item in shard)
+    with byte_bar("Converting", total) as bar:
+        for name, shard in shards.items():
+            with output.create(name) as file:
+                file.write(_header(shard))
+                for item in shard:
+                    for plane in _planes(item, read, moments):
+                        file.write(np.array(mx.contiguous(plane).view(mx.uint8), copy=False).data)
+                        bar.update(plane.nbytes)
+            mx.clear_cache()
+
+
+def _planes(item: _Item, read: Reader, moments: Moments | None) -> Iterator[mx.array]:
+    if isinstance(item.source, Tensor):
+        for start in range(0, item.nbytes, _PIECE):
+            size = min(_PIECE, item.nbytes - start)
+            piece = item.source._replace(offset=item.source.offset + start, nbytes=size)
+            yield read([piece], mx.uint8, (size,))
+        return
+    matrix: Matrix = item.source.read(read, require_now)
+    if item.target is not None:
+        inputs = None if moments is None else moments[importance.key_of(item.source.slot.path)]
+        matrix = requantize(matrix, item.target, inputs)
+    yield from matrix.planes
+
+
+def _write_descriptions(
+    output: Output, checkpoint: Checkpoint, shards: dict[str, list[_Item]], made: dict[str, Any]
+) -> None:
+    items = [item for shard in shards.values() for item in shard]
+    files = {t.name: name for name, shard in shards.items() for item in shard for t in item.tensors}
+    total = sum(item.nbytes for item in items)
+    output.write_json(INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+    for name in _COPIED:
+        if checkpoint.folder.size(name) is None:
+            continue
+        if name.endswith(".json"):
+            # Parsed and written again, since mlx-lm stumbles over a byte order mark.
+            output.write_json(name, checkpoint.folder.json(name))
+        else:
+            with checkpoint.folder.open(name) as (source, _), output.create(name) as file:
+                file.write(source.read())
+    quantization = Microscaled(8).options
+    for item in items:
+        if isinstance(item.source, Entry) and item.source.slot.kind is not None:
+            format = item.target or item.source.stored.format
+            if isinstance(format, Affine | Microscaled):
+                quantization[item.source.slot.path] = format.options
+    config = {key: value for key, value in checkpoint.metadata.items() if key not in _DROPPED_KEYS}
+    output.write_json("config.json", config | {"quantization": quantization, FORMAT_KEY: made})
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of the config, the listing and samples of the data: revisions share the first two."""
+    by_file: dict[str, list[Tensor]] = {}
+    for tensor in checkpoint.tensors:
+        by_file.setdefault(tensor.file, []).append(tensor)
+    samples = []
+    for name, tensors in by_file.items():
+        with checkpoint.folder.open(name) as (file, _):
+            for tensor in tensors[:: len(tensors) // 32 + 1]:
+                file.seek(tensor.offset)
+                samples.append(file.read(min(tensor.nbytes, 256)).hex())
+    return _digest([checkpoint.metadata, checkpoint.tensors, samples])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

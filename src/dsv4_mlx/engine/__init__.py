@@ -1,0 +1,1 @@
+"""Generation: sequences, the prefix cache, sampling, drafting and `Session`."""

@@ -1,0 +1,180 @@
+"""A folder of timelines, within a size budget, that several processes can share.
+
+There is no index and no lock. A file appears whole by a rename, its time of change is the time of
+its last use, and any file may vanish at any moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from ..errors import CacheWarning, Error
+from ..ops.cursor import RING_SLACK
+from ..progress import amount
+from . import cache_file
+from .sequence import CachedSequence, PrefixKey
+
+_ENTRY = r"dsv4-[0-9a-f]{32}\.safetensors"
+_PARTIAL = rf"\.{_ENTRY}\.\w+{re.escape(cache_file.PARTIAL)}"
+_ABANDONED_SECONDS = 600
+_LARGE = 64 << 20
+_STALE_SHARE = 64
+"""A large entry is written again only once it lacks this fraction of its tokens, to spare SSDs."""
+
+
+class DiskCache:
+    def __init__(self, folder: str | os.PathLike[str], budget: int) -> None:
+        self.folder, self.budget = path_of(folder).absolute(), budget
+        self._seen: dict[tuple[Path, int, int], tuple[PrefixKey, str] | None] = {}
+        """By path, inode and size. None for a file that is of no use."""
+        self._warned: set[object] = set()
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise Error(
+                f"The cache folder {self.folder} cannot be made: {error.strerror}. Choose another."
+            ) from None
+        except OSError as error:
+            self._cannot_write(error)
+
+    def best(
+        self, tokens: np.ndarray, alterations: str, fingerprint: str, beyond: int
+    ) -> tuple[CachedSequence, int] | None:
+        """The entry that saves reading the most of `tokens`, if that is more than `beyond`."""
+        entries = self._entries()
+        reaches = [(o.reach(tokens, alterations), path) for path, (o, _) in entries.items()]
+        foreign = None
+        for claimed, path in sorted(reaches, reverse=True):
+            if claimed <= beyond:
+                break
+            if entries[path][1] != fingerprint:
+                foreign = foreign or path
+                continue
+            try:
+                timeline = cache_file.read(path, fingerprint)
+            except (Error, OSError) as error:
+                self._skip(path, error)
+                self._seen |= {key: None for key in self._seen if key[0] == path}
+                continue
+            if (reach := timeline.outline().reach(tokens, alterations)) > beyond:
+                _touch(path)
+                return timeline, reach
+        if foreign:
+            self._skip(foreign, cache_file.foreign(), key=entries[foreign][1])
+        return None
+
+    def keep(self, timeline: CachedSequence, fingerprint: str) -> None:
+        """Write `timeline`, unless it is as good as there. A failure is only a warning."""
+        outline, mark = timeline.outline(), timeline.bookmark
+        tokens, alterations = outline.tokens, outline.alterations[-1][1]
+        if not outline.reach(tokens, alterations):
+            return  # It is empty, or the steering changed on the way.
+        ours = {path: o for path, (o, made_by) in self._entries().items() if made_by == fingerprint}
+        slack = len(tokens) // _STALE_SHARE if timeline.nbytes > _LARGE else 0
+        wanted = [tokens, tokens[: mark.length]] if mark else [tokens]
+        for path, other in ours.items():
+            if all(other.reach(each, alterations) >= len(each) - slack for each in wanted):
+                return _touch(path)
+        name = repr((fingerprint, outline.alterations, outline.spans)).encode() + tokens.tobytes()
+        path = self.folder / f"dsv4-{xxhash.xxh3_128_hexdigest(name)}.safetensors"
+        if (least := timeline.least_bytes) > self.budget:
+            return self._too_large(least)
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._sweep()
+            cache_file.write(path, timeline, fingerprint)
+            _touch(path)
+            self._seen = {key: seen for key, seen in self._seen.items() if key[0] != path}
+            if (size := path.stat().st_size) > self.budget:
+                path.unlink()
+                return self._too_large(size)
+        except FileNotFoundError:
+            return  # Another process made room.
+        except OSError as error:
+            return self._cannot_write(error)
+        for older, other in ours.items():
+            # Earlier turns of this conversation go first, or they would push out all the others.
+            prompt = other.spans[-1][1] - RING_SLACK if other.spans else 0
+            if len(other.tokens) < len(tokens) and 0 < prompt <= other.shared(tokens, alterations):
+                _touch(older, 0)
+        self._evict()
+
+    def _files(self, pattern: str) -> dict[Path, os.stat_result]:
+        found = {}
+        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                if re.fullmatch(pattern, entry.name) and entry.is_file(follow_symlinks=False):
+                    with contextlib.suppress(OSError):
+                        found[Path(entry.path)] = entry.stat()
+        return found
+
+    def _entries(self) -> dict[Path, tuple[PrefixKey, str]]:
+        seen = {}
+        for path, status in self._files(_ENTRY).items():
+            key = (path, status.st_ino, status.st_size)
+            try:
+                seen[key] = self._seen[key] if key in self._seen else cache_file.peek(path)
+            except (Error, OSError) as error:
+                seen[key] = None
+                self._skip(path, error)
+        self._seen = seen
+        return {key[0]: entry for key, entry in seen.items() if entry}
+
+    def _sweep(self) -> None:
+        """Remove what killed processes left half written."""
+        for path, status in self._files(_PARTIAL).items():
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _evict(self) -> None:
+        files, total = self._files(_ENTRY), 0
+        for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+            total += files[path].st_size
+            if total > self.budget:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _skip(self, path: Path, error: Exception, key: object = None) -> None:
+        if path.exists():
+            self._warn(key or path, f"Skipping {path}. {error}")
+
+    def _too_large(self, size: int) -> None:
+        self._warn(
+            "budget",
+            f"A cache of {amount(size)} does not fit the {amount(self.budget)} allowed in "
+            f"{self.folder}, so it stays in memory only. Raise cache_bytes (--cache-gb).",
+        )
+
+    def _cannot_write(self, error: OSError) -> None:
+        self._warn(
+            error.errno,
+            f"The cache cannot be written to {self.folder} ({error.strerror}), so it stays in "
+            "memory only. Make room there, or choose another folder.",
+        )
+
+    def _warn(self, key: object, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(message, CacheWarning, stacklevel=2)
+
+
+def path_of(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise Error(f"{path!r:.80} is not a path. Pass a string or a pathlib.Path.")
+    return Path(path).expanduser()
+
+
+def _touch(path: Path, nanoseconds: int | None = None) -> None:
+    # The file system's own clock can be too coarse to order two quick uses.
+    when = time.time_ns() if nanoseconds is None else nanoseconds
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(when, when))

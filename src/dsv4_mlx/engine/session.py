@@ -1,0 +1,303 @@
+"""`Session`: generation that reuses whatever it has read before."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from ..cache.images import keyed
+from ..checkpoint import drafters
+from ..errors import Error
+from ..models import Model
+from ..models.drafter import Drafter
+from ..progress import bar
+from . import cache_file, decoding, prompts
+from .disk_cache import DiskCache, path_of
+from .fingerprint import Fingerprint
+from .memory_cache import MemoryCache
+from .reply import Piece, Reply
+from .sampler import BadLogits, Sampler, require_number
+from .sequence import CachedSequence, trail_length
+from .speculative import speculate
+from .stats import Stats
+
+CACHE_BYTES = 10 * 10**9
+CHUNK = 2048
+"""Tokens of a prompt between two reports of progress."""
+_CLEAR_EVERY = 256
+"""Pieces between returns of MLX's spare buffers to the system."""
+
+Progress = Callable[[int, int], object]
+PathLike = str | os.PathLike[str]
+
+
+class Session:
+    """Generates from whole prompts, reading only the part that it has not read before.
+
+    Use it from one thread at a time.
+
+    Args:
+        model, tokenizer: From `dsv4_mlx.load`. With no tokenizer, only token ids go in and out.
+        cache_dir: A folder in which caches outlive the process. Processes can share one.
+        cache_bytes: The most that the caches in that folder may take.
+        draft: "auto" drafts with the checkpoint's own head, if it has one that fits; True insists
+            on that head; False never drafts; or the path of a drafter's GGUF file.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Any,
+        cache_dir: PathLike | None = None,
+        *,
+        cache_bytes: int = CACHE_BYTES,
+        draft: bool | PathLike = "auto",
+    ) -> None:
+        if not isinstance(model, Model):
+            raise Error(
+                f"A Session needs a DeepSeek V4 model, not a {type(model).__name__}. "
+                "Use the one that dsv4_mlx.load returns."
+            )
+        require_number("cache_bytes", cache_bytes)
+        self._store = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
+        if getattr(model, "pending", None):
+            model(mx.array([[0]]))  # A lazy model holds stand-ins until its first call.
+        # No other thread could evaluate what this one left lazy.
+        mx.eval(model.parameters())
+        self.model, self.tokenizer, self.stats = model, tokenizer, Stats()
+        self._fingerprint = Fingerprint(model)
+        self._fingerprint.changed()
+        self._timeline, self._recent = CachedSequence(model.make_cache()), MemoryCache()
+        self._running: Callable[[], Generator[Piece, None, None] | None] = lambda: None
+        self._so_far: list[int] | None = None
+        self._drafter = _drafter(model, draft)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The latest prompt and its reply, as far as they got."""
+        if self._so_far is not None:
+            return list(self._so_far)
+        return self._timeline.history.tokens.read().tolist()
+
+    def stream(
+        self,
+        prompt: prompts.Prompt,
+        *,
+        max_tokens: int | None = 256,
+        temp: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        images: Sequence[Any] = (),
+        progress: Progress | None = None,
+        **chat: Any,
+    ) -> Generator[Piece, None, None]:
+        """Yield the reply in pieces. The last one has a `finish_reason`.
+
+        Closing the generator cancels it, as does starting another. The work done is kept.
+
+        Args:
+            prompt: All of it: raw text, token ids, or a list of chat messages.
+            max_tokens: None for as many as the context holds; 0 to read the prompt only.
+            temp, top_p, top_k, min_p: As in mlx-lm. A `temp` of 0 is greedy.
+            seed: Makes sampling repeatable. By default it is drawn from `mx.random`.
+            stop: Strings that end the reply and are left out of its text.
+            images: For V4.1: paths, bytes or PIL images. They open the last message, or take the
+                place of the image tokens in text or ids, or else follow the first token.
+            progress: Called between chunks with how many of the prompt's new tokens have been read,
+                and how many there are. It may raise to cancel. By default, a bar on stderr.
+            **chat: Options of the chat format, for a list of messages.
+        """
+        encoded = prompts.encode(prompt, self.tokenizer, self.model.config, chat, images)
+        limit = self.model.config.max_position_embeddings - len(encoded.tokens)
+        if max_tokens is not None:
+            require_number("max_tokens", max_tokens, whole=True)
+            limit = min(limit, max_tokens)
+        if progress is not None and not callable(progress):
+            raise Error(f"progress is {progress!r:.40}. Pass a function of (done, total).")
+        sampler = Sampler(temp, top_p, top_k, min_p, 0 if seed is None else seed)
+        if seed is None and temp:
+            sampler = replace(sampler, seed=int(mx.random.randint(0, 2**31 - 1)))
+        reply = Reply(self.tokenizer, stop, limit)
+        self._cancel()
+        pieces = self._run(encoded, sampler, reply, progress)
+        self._running = weakref.ref(pieces)
+        return pieces
+
+    def generate(self, prompt: prompts.Prompt, **options: Any) -> str:
+        """The whole reply. It takes the options of `stream`."""
+        with contextlib.closing(self.stream(prompt, **options)) as pieces:
+            return "".join(piece.text for piece in pieces)
+
+    def fork(self) -> Session:
+        """A session that starts where this one stands. They share memory until they differ."""
+        other = copy.copy(self)
+        other._timeline, other._recent = self._timeline.fork(), self._recent.fork()
+        other._fingerprint, other.stats = copy.copy(self._fingerprint), replace(self.stats)
+        other._running, other._so_far = lambda: None, None
+        return other
+
+    def save(self, path: PathLike) -> None:
+        """Write the cache of `tokens` to a file."""
+        self._follow_model()
+        try:
+            cache_file.write(path_of(path), self._timeline, self._fingerprint.digest())
+        except OSError as error:
+            raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+    def load(self, path: PathLike) -> None:
+        """Go on from a file that `save` wrote. One that is damaged or another model's raises."""
+        self._cancel()
+        self._follow_model()
+        try:
+            timeline = cache_file.read(path_of(path), self._fingerprint.digest())
+        except OSError as error:
+            raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        except Error as error:
+            raise Error(f"{path}: {error}") from None
+        if timeline.length and self.model.backend.alterations not in timeline.history.read_under(0):
+            raise Error(
+                f"{path} was made under other steering than is in force now. "
+                "Load it under the same steering, or read the prompt again."
+            )
+        self._recent.add(self._timeline)
+        self._timeline = timeline
+        self._recent.make_room(timeline)
+
+    def _cancel(self) -> None:
+        if (pieces := self._running()) is not None:
+            pieces.close()
+
+    def _follow_model(self) -> None:
+        if self._fingerprint.changed():
+            self._forget()
+
+    def _forget(self) -> None:
+        self._timeline, self._recent = CachedSequence(self.model.make_cache()), MemoryCache()
+
+    def _resume(self, tokens: np.ndarray) -> CachedSequence:
+        """Make current the timeline that has read the most of `tokens`."""
+        self._follow_model()
+        alterations = self.model.backend.alterations
+        self._recent.add(self._timeline.fork())
+        source, reach = self._recent.best(tokens, alterations)
+        if self._store and reach < len(tokens):
+            # Reading a file takes about as long as computing a small part of it.
+            beyond = reach + reach // 256
+            found = self._store.best(tokens, alterations, self._fingerprint.digest(), beyond)
+            source, reach = found or (source, reach)
+        self._timeline = source.at(reach) if source else CachedSequence(self.model.make_cache())
+        self._recent.make_room(self._timeline)
+        return self._timeline
+
+    def _run(
+        self, prompt: prompts.Encoded, sampler: Sampler, reply: Reply, progress: Progress | None
+    ) -> Generator[Piece, None, None]:
+        maybe_set_recommended_wired_limit()
+        if self._drafter is not None and self._drafter.taps not in ((), self.model.taps):
+            self.model.taps = self._drafter.taps
+        tokens, images = prompt
+        # The last token is always read, since the cache holds no logits.
+        timeline = self._resume(keyed(tokens, images)[:-1])
+        timeline.show(images)
+        stats = self.stats = Stats(len(tokens), timeline.length)
+        piece = Piece("", [], "length")
+        try:
+            started = time.perf_counter()
+            self._prefill(timeline, tokens, progress)
+            so_far = self._so_far = tokens.tolist()
+            read = len(tokens) - stats.cached_tokens
+            stats.prefill_tps = read / (time.perf_counter() - started)
+            first, uncounted = started, 0
+            for count, run in enumerate(self._decode(timeline, so_far, sampler, reply.left)):
+                piece, now = reply.add(run), time.perf_counter()
+                so_far += piece.tokens
+                stats.generated_tokens += len(piece.tokens)
+                if count:
+                    stats.decode_tps = (stats.generated_tokens - uncounted) / (now - first)
+                else:
+                    first, uncounted = now, stats.generated_tokens
+                    stats.prefill_tps = read / (now - started)
+                if piece.finish_reason:
+                    break
+                yield piece
+                if count % _CLEAR_EVERY == 0:
+                    mx.clear_cache()
+        except BadLogits:
+            self._forget()
+            raise
+        finally:
+            self._settle(timeline)
+        # Only now, so that whoever has the whole reply can count on its cache being on disk.
+        yield piece
+
+    def _prefill(
+        self, timeline: CachedSequence, tokens: np.ndarray, progress: Progress | None
+    ) -> None:
+        start, end = timeline.length, len(tokens) - 1
+        total = len(tokens) - start
+        with contextlib.ExitStack() as stack:
+            if progress is None:
+                shown = stack.enter_context(bar("Reading the prompt", total, "tok"))
+                progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
+            self.model.expect(tokens[start:])
+            for at in range(start, end, CHUNK):
+                progress(at - start, total)
+                traced = self._drafter is not None and end - at - CHUNK < trail_length(self.model)
+                timeline.prefill(self.model, tokens[at : min(at + CHUNK, end)], traced)
+                mx.clear_cache()
+            timeline.catch_up(self.model, self._drafter is not None)
+            timeline.set_bookmark()
+            progress(total, total)
+
+    def _decode(
+        self, timeline: CachedSequence, prompt: list[int], sampler: Sampler, limit: int
+    ) -> Iterator[list[int]]:
+        if not limit:
+            return iter(())
+        if self._drafter is None:
+            return decoding.plain(self.model, timeline, prompt[-1], sampler)
+        return speculate(self.model, timeline, prompt, sampler, self._drafter, limit, self.stats)
+
+    def _settle(self, timeline: CachedSequence) -> None:
+        """Leave the timeline at just the tokens that the caller has seen, and store it."""
+        so_far, self._so_far = self._so_far, None
+        if timeline is not self._timeline:
+            return
+        if so_far is not None:
+            timeline.drop(timeline.length - len(so_far))
+            if unread := so_far[timeline.length :]:
+                timeline.prefill(self.model, np.array(unread), self._drafter is not None)
+        timeline.wait()
+        self._follow_model()
+        if self._store and timeline is self._timeline:
+            self._store.keep(timeline, self._fingerprint.digest())
+
+
+def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
+    if draft is False or draft is None:
+        return None
+    if draft == "auto":
+        try:
+            return drafters.own(model)
+        except (Error, OSError) as error:
+            warnings.warn(f"Generating without drafts. {error}", RuntimeWarning, stacklevel=3)
+            return None
+    if draft is not True:
+        return drafters.from_gguf(model, draft)
+    if (drafter := drafters.own(model)) is None:
+        raise Error("This model came without a drafter. Give the path of a drafter's GGUF file.")
+    return drafter

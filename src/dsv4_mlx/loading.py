@@ -1,0 +1,115 @@
+"""`load` and `load_model`."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .backend import Backend, open_backend
+from .checkpoint import build, drafters, memory
+from .checkpoint.checkpoint import Checkpoint, open_checkpoint
+from .checkpoint.matching import Entry
+from .checkpoint.sources import Source, fetch, locate
+from .compat.registration import register
+from .errors import Error
+from .models import Model
+from .text import releases
+from .text import tokenizer as tokenizers
+
+_SHORT_CONTEXT = 4096
+
+
+def load(
+    source: Source = None,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    backend: str = "auto",
+    round_trips: bool = True,
+    lazy: bool = False,
+    revision: str | None = None,
+) -> tuple[Model, TokenizerWrapper]:
+    """Load a model and its tokenizer, ready for `mlx_lm.generate`.
+
+    Args:
+        source: A folder, a .gguf file, a hub id, or `hub/id:file` with a GGUF's name or a pattern
+            for it. Without one, the small demo model.
+        dtype: Of activations: bfloat16 (the default on a GPU) or float32 (on the CPU).
+        backend: `auto`, `metal`, `cuda` or `reference`. A named backend runs or raises.
+        round_trips: False turns off the FP8 and FP4 rounding of cache rows and indexer queries.
+        lazy: Check every name, type and shape, but read no weight until the first call.
+        revision: A branch, tag or commit on the hub.
+    """
+    options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
+    checkpoint = _open(source, revision, lazy)
+    # Before the weights, so that a fault in it does not cost minutes.
+    tokenizer = tokenizer_of(checkpoint)
+    return _build(checkpoint, *options), tokenizer
+
+
+def load_model(
+    source: Source = None,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    backend: str = "auto",
+    round_trips: bool = True,
+    lazy: bool = False,
+    revision: str | None = None,
+) -> Model:
+    """As `load`, but the model alone: the checkpoint needs no tokenizer."""
+    options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
+    return _build(_open(source, revision, lazy), *options)
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
+    folder = checkpoint.folder
+    if checkpoint.gguf is not None:
+        return tokenizers.from_gguf(checkpoint.metadata, str(checkpoint))
+    if folder.size("tokenizer.json") is None:
+        raise Error(
+            f"{folder.label('tokenizer.json')} is missing. Copy it from the model's repository, "
+            "or use dsv4_mlx.load_model, which needs no tokenizer."
+        )
+    generation = checkpoint.metadata | folder.optional_json("generation_config.json")
+    return tokenizers.from_json(
+        folder.json("tokenizer.json"),
+        folder.optional_json("tokenizer_config.json"),
+        generation.get("eos_token_id"),
+        folder.label("tokenizer.json"),
+        releases.detect(checkpoint.metadata, str(checkpoint)),
+    )
+
+
+def _open(source: Source, revision: str | None, lazy: bool) -> Checkpoint:
+    register()
+    location = locate(source, revision)
+
+    def approve(download: int) -> None:
+        # Files can hold more than is loaded, so only their headers can justify a refusal.
+        if not lazy and download > memory.capacity().nbytes:
+            remote = open_checkpoint(*location)
+            _require_room(remote, *build.skeleton(remote))
+
+    return open_checkpoint(*fetch(location, approve))
+
+
+def _require_room(checkpoint: Checkpoint, model: Model, entries: list[Entry]) -> None:
+    weights = sum(map(memory.entry_bytes, entries))
+    memory.require_room(str(checkpoint), weights, memory.cache_bytes(model, _SHORT_CONTEXT))
+
+
+def _build(
+    checkpoint: Checkpoint, dtype: mx.Dtype, backend: Backend, round_trips: bool, lazy: bool
+) -> Model:
+    model, entries = build.skeleton(
+        checkpoint, lazy, dtype=dtype, backend=backend, round_trips=round_trips
+    )
+    build.attach_tables(model, checkpoint)
+    if lazy:
+        build.fill_lazily(model, entries, checkpoint)
+    else:
+        _require_room(checkpoint, model, entries)
+        if model.ngrams:
+            _ = model.ngrams.classes  # A wrong tokenizer should show before minutes of reading.
+        build.fill(model, entries, checkpoint)
+    model.load_drafter = drafters.unloaded(checkpoint)
+    return model

@@ -1,0 +1,38 @@
+"""Engram: adds to the streams what a table remembers of the last few tokens."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ...backend import Backend
+from ...config.v41 import Config41
+from ...layers.linear import project
+from ...ops.engram import EngramGate
+
+
+class Engram(nn.Module):
+    """Its table is no parameter: that stays on disk, and `models.ngrams` reads rows from it."""
+
+    def __init__(self, config: Config41) -> None:
+        super().__init__()
+        assert config.engram is not None
+        copies, width = config.hc_mult, config.hidden_size
+        self.codes, self.eps = config.engram.head_dim, config.rms_norm_eps
+        self.wkv = nn.Linear(config.engram.lookups * self.codes, (copies + 1) * width, bias=False)
+        self.q_weight, self.k_weight = mx.ones((copies, width)), mx.ones((copies, width))
+
+    def __call__(
+        self, values: mx.array, rows: mx.array, visual: mx.array | None, backend: Backend
+    ) -> mx.array:
+        """The streams `[batch, tokens, copies, hidden]`, with the memory of `rows` added.
+
+        `rows` is uint8 `[batch, tokens, lookups, bytes]`: a row's FP8 codes, then their scales.
+        Nothing is added where `visual` is true.
+        """
+        parts = mx.split(mx.stop_gradient(rows), [self.codes], axis=-1)
+        codes, scales = (part.flatten(2) for part in parts)
+        x = mx.dequantize(codes.view(mx.uint32), scales, mode="mxfp8", dtype=values.dtype)
+        (kv,) = project(backend, x, [self.wkv])
+        op = EngramGate(values.dtype, values.shape[2], values.shape[3], self.eps)
+        return backend.run(op, values, kv, self.q_weight, self.k_weight, visual)[0]

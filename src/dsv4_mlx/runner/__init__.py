@@ -1,0 +1,1 @@
+"""Runs any model over a cache: in chunks, eagerly or as compiled graphs."""

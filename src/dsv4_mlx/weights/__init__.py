@@ -1,1 +1,0 @@
-"""Checkpoint files onto one parameter tree, and back. File formats stop here."""

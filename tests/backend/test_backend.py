@@ -1,0 +1,183 @@
+"""The check on first use, falling back, and the compiled decode step."""
+
+import io
+import warnings
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from small_model import References
+
+import dsv4_mlx
+from dsv4_mlx.backend import Backend, Target, open_backend, sources, tuning
+from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.bench.random import random_model
+from dsv4_mlx.errors import FallbackWarning
+from dsv4_mlx.runner import graphs
+
+TOKENS = mx.arange(40)[None]
+
+
+@pytest.fixture
+def model(golden):
+    model = dsv4_mlx.load_model(
+        golden("flash").folder, dtype=mx.float32, round_trips=False, backend="reference"
+    )
+    model.layers = model.layers[2:4]
+    return model
+
+
+@pytest.fixture
+def fresh_target(target):
+    return replace(target, verdicts={}, _built={})
+
+
+@pytest.fixture(
+    params=[
+        ("1.0f / totals[h]", "1.1f / totals[h]", "disagrees with its reference"),
+        ("1.0f / totals[h]", "1.0f / no_such_name", "failed to build"),
+    ],
+    ids=["wrong", "uncompilable"],
+)
+def broken_attention(request, monkeypatch):
+    old, new, message = request.param
+    real = sources.kernel
+    assert old in real("attend")[1]
+    monkeypatch.setattr(sources, "kernel", lambda n: (real(n)[0], real(n)[1].replace(old, new)))
+    return message
+
+
+def test_auto_falls_back_for_that_op_alone_with_one_warning(model, fresh_target, broken_attention):
+    want = model(TOKENS)
+    model.backend = Backend(fresh_target)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = [model(TOKENS), model(TOKENS)]
+    (warning,) = caught
+    assert warning.category is FallbackWarning
+    assert broken_attention in str(warning.message)
+    assert {type(op).__name__ for op in model.backend.fallbacks} == {"Attend"}
+    assert all(np.allclose(logits, want, atol=1e-3) for logits in got)
+
+
+def test_a_named_backend_raises(model, fresh_target, broken_attention):
+    model.backend = Backend(fresh_target, strict=True)
+    with pytest.raises(dsv4_mlx.Error, match=broken_attention):
+        model(TOKENS)
+
+
+def test_a_backend_that_is_not_here_is_refused():
+    absent = "cuda" if mx.metal.is_available() else "metal"
+    with pytest.raises(dsv4_mlx.Error, match=f"needs a {absent} GPU"):
+        open_backend(absent)
+    with pytest.raises(dsv4_mlx.Error, match="Choose one of"):
+        open_backend("opencl")
+
+
+def as_on_cuda(target):
+    """It takes the paths that only CUDA takes."""
+    return replace(target, tuning=tuning.CUDA, lazy=False)
+
+
+def test_matrices_too_narrow_for_a_kernel_run_on_a_named_backend(golden, target):
+    model = dsv4_mlx.load_model(golden("v41-text").folder, dtype=mx.float32, round_trips=False)
+    model.backend = Backend()
+    want, cache = model(TOKENS[:, :24]), model.make_cache()
+    model.backend = Backend(as_on_cuda(target), strict=True)
+    got = [model(TOKENS[:, :23], cache), model(TOKENS[:, 23:24], cache)]
+    assert np.allclose(mx.concatenate(got, axis=1), want, atol=1e-3)
+
+
+def test_every_kernel_that_a_model_launches_was_checked_first(model, fresh_target, monkeypatch):
+    """A variant's example must make the very kernel that its real arguments make."""
+    target = as_on_cuda(fresh_target)
+    launched, launch = {True: set(), False: set()}, target.launch
+    backend = model.backend = Backend(target, strict=True)
+    usable, checking = backend._usable, []
+
+    def checked(*args):
+        checking.append(True)
+        return usable(*args) and checking.pop()
+
+    def noted(name, inputs, outputs, groups, **settings):
+        passing = [(key, str(x.dtype), x.size < 8) for key, x in inputs.items()]
+        launched[bool(checking)].add(repr((name, passing, list(outputs), settings)))
+        return launch(name, inputs, outputs, groups=groups, **settings)
+
+    monkeypatch.setattr(backend, "_usable", checked)
+    monkeypatch.setattr(target, "launch", noted)
+    for batch, sizes in [(1, [1, 2, 37]), (9, [1])]:
+        cache = model.make_cache()
+        for size in sizes:
+            model(mx.ones((batch, size), mx.int32), cache)
+    assert launched[False] - launched[True] == set()
+    assert len(launched[False]) > 30
+
+
+def test_kernels_that_differ_only_in_an_argument_s_type_have_their_own_names(tmp_path, monkeypatch):
+    """MLX's CUDA backend would otherwise run the first on the second's arguments."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    names = []
+    target = Target("cuda", tuning.CUDA, builder=lambda name, **_: names.append(name) or dict)
+    for dtype in (mx.float32, mx.bfloat16):
+        outputs = {"out": ((8,), dtype)}
+        target.launch("route", {"x": mx.zeros(8)}, outputs, groups=(1, 1, 1), simds=1, template={})
+    assert len(set(names)) == 2
+
+
+def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, monkeypatch):
+    # Tracing is what matters here, and the CPU would spend a minute compiling fused kernels.
+    traces, compiling = [], References()
+
+    def trace_once(step):
+        seen = set()
+
+        def call(tokens, carry, arrays, inputs, closing):
+            key = (closing, str([[a.shape for a in held.values()] for held in arrays.values()]))
+            if key not in seen:
+                seen.add(key)
+                traces.append(int(carry["cursor"][0][0, 0]))
+            return step(tokens, carry, arrays, inputs, closing)
+
+        return call
+
+    monkeypatch.setattr(graphs.mx, "compile", trace_once)
+    want, got = filled_cache(model, 4080), filled_cache(model, 4080)
+    for token in range(24):
+        model.backend = Backend()
+        expected = model(mx.array([[token]]), want)
+        model.backend = compiling
+        assert np.allclose(model(mx.array([[token]]), got), expected, atol=1e-3)
+    assert traces == [4080] * 3 + [4096] * 3
+
+
+class Unchecked(Backend):
+    def run(self, op, *args):
+        return op.kernel(self.target, *args)
+
+
+@pytest.mark.parametrize(("real", "most"), [(tuning.METAL, 732), (tuning.CUDA, 645)])
+@pytest.mark.parametrize("context", [32769, 131073])
+def test_launches_per_decode_step(context, real, most):
+    """Decode is bound by launches. Flash's 43 layers make no others than these."""
+    launches = []
+
+    def builder(name, **_):
+        def call(inputs, output_shapes, output_dtypes, **_):
+            launches.append(name)
+            specs = zip(output_shapes, output_dtypes, strict=True)
+            return mx.depends([mx.zeros(*spec) for spec in specs], inputs)
+
+        return call
+
+    model = random_model("flash", "q2", share_experts=True, dtype=mx.bfloat16, lazy=True)
+    model.backend = Unchecked(Target("metal", real, builder=builder, lazy=False))
+    cache = model.make_cache()
+    for entry in cache:
+        entry.reserve(1, context)
+        entry.advance([context])
+    graph = io.StringIO()
+    mx.export_to_dot(graph, model(mx.array([[1]]), cache))
+    assert len(launches) <= most
+    assert not any(op in graph.getvalue() for op in ('"Matmul', '"Scatter', '"GatherMM'))

@@ -1,0 +1,83 @@
+import json
+from dataclasses import replace
+
+import pytest
+from checkpoints.tiny import CONFIG
+
+from dsv4_mlx import Error
+from dsv4_mlx.checkpoint.checkpoint import config_from
+from dsv4_mlx.config import Config, Rope, Yarn
+from dsv4_mlx.config.presets import FLASH, PRO, variant_of
+
+
+def published(shared_dir, name):
+    return json.loads((shared_dir / "formats" / "configs" / name / "config.json").read_text())
+
+
+def test_plans_follow_the_ratios():
+    plain, indexed, dense = Config.from_dict(CONFIG).plans
+    assert (plain.ratio, plain.hashed, plain.rope) == (0, True, Rope(10000.0))
+    assert (indexed.indexed, indexed.hashed) == (True, False)
+    assert (dense.ratio, dense.indexed, dense.rope) == (128, False, Rope(160000.0, Yarn(16, 65536)))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", "deepseek_v3"),
+        ("scoring_func", "sigmoid"),
+        ("hidden_size", None),
+        ("hidden_size", "128"),
+        ("hidden_size", 128.0),
+        ("hidden_size", True),
+        ("hidden_size", -1),
+        ("hidden_size", 1 << 40),
+        ("num_attention_heads", 1 << 30),
+        ("hc_mult", 100_000),
+        ("o_groups", 0),
+        ("o_groups", 3),
+        ("head_dim", 96),
+        ("index_head_dim", 96),
+        ("num_experts_per_tok", 5),
+        ("rms_norm_eps", float("nan")),
+        ("compress_ratios", 4),
+        ("compress_ratios", [0, 4]),
+        ("compress_ratios", [0, 8, 128]),
+        ("rope_scaling", {"type": "linear", "factor": 2}),
+        ("rope_scaling", {"type": "yarn"}),
+        ("layer_types", ["full_attention"]),
+        ("mlp_layer_types", ["moe", "hash_moe", "moe"]),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_key(key, value):
+    with pytest.raises(Error, match=key):
+        Config.from_dict(CONFIG | {key: value})
+
+
+def test_a_config_that_transformers_saved_means_the_same():
+    from transformers import DeepseekV4Config
+
+    saved = json.loads(DeepseekV4Config.from_dict(json.loads(json.dumps(CONFIG))).to_json_string())
+    assert not {"compress_ratios", "num_hash_layers", "rope_scaling"} & set(saved)
+    assert Config.from_dict(saved) == replace(Config.from_dict(CONFIG), compress_ratios=(0, 4, 128))
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"), [("v4-flash", FLASH), ("v4-pro", PRO), ("mlx-community-4bit", FLASH)]
+)
+def test_the_presets_are_the_published_configs(shared_dir, name, preset):
+    assert Config.from_dict(published(shared_dir, name)) == preset
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("v4-flash-nvidia-nvfp4", "NVFP4"), ("v4-flash-sgl-fp8", "deepseek_ref")]
+)
+def test_other_published_configs_are_refused_by_name(shared_dir, name, cause):
+    with pytest.raises(Error, match=cause):
+        config_from(published(shared_dir, name), "config.json")
+
+
+def test_variants_are_named_by_their_trunk():
+    assert variant_of(PRO) == "DeepSeek V4 Pro"
+    assert variant_of(replace(FLASH, n_routed_experts=160)).endswith("Flash, 160 of 256 experts")
+    assert "custom" in variant_of(Config.from_dict(CONFIG))

@@ -1,0 +1,112 @@
+"""V4.1 against a PyTorch transcription of DeepSeek's reference code, on seeded tiny checkpoints.
+
+The error at a position is `norm(got - want) / norm(want)`. Each limit holds for the prompt's
+positions, and again for those that were decoded. With round trips on, one flipped rounding changes
+later picks, so the long cases are then held loosely, and many short sequences tightly.
+"""
+
+import hashlib
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import dsv4_mlx
+from dsv4_mlx.backend import Backend
+from dsv4_mlx.cache import Image, attach_image
+from dsv4_mlx.formats.rows import BareFp4Keys, Fp4Rows, WholeFp8Rows
+from dsv4_mlx.models.v41.vision import embed_image
+from dsv4_mlx.text.images import read_image
+
+# By whether round trips are on: the limit at each percentile of the errors.
+LIMITS = {False: {50: 1e-4, 90: 1e-3}, True: {50: 0.2}}
+RUNS = pytest.mark.parametrize("round_trips", [False, True], ids=["unrounded", "rounded"])
+
+
+def errors(got, want):
+    return np.linalg.norm(np.array(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+def load(case, round_trips=False, backend=None):
+    model = dsv4_mlx.load_model(case.folder, dtype=mx.float32, round_trips=round_trips)
+    model.backend = backend or Backend()
+    return model
+
+
+def check(model, cache, arrays, limits, record_property):
+    tokens, prefill = mx.array(np.atleast_2d(arrays["tokens"])), int(arrays["prefill"])
+    logits = [model(tokens[:, :prefill], cache)]
+    for at in range(prefill, tokens.shape[1]):
+        logits.append(model(tokens[:, at : at + 1], cache))
+        mx.eval(logits[-1])
+    got = mx.concatenate(logits, axis=1)[:, mx.array(arrays["positions"])]
+    error = errors(got, arrays["logits" if model.round_trips else "logits_unrounded"])
+    prompt = arrays["positions"] < prefill
+    for name, part in {"prompt": error[:, prompt], "decode": error[:, ~prompt]}.items():
+        for percentile, limit in limits.items():
+            record_property(f"{name} p{percentile}", float(np.percentile(part, percentile)))
+            assert np.percentile(part, percentile) <= limit, name
+
+
+@pytest.mark.parametrize("name", ["v41-text", "v41-image", "v41-rounding"])
+def test_the_checkpoints_are_those_the_logits_came_from(golden, name):
+    case = golden(name)
+    for file, digest in case.case["sha256"].items():
+        assert hashlib.sha256((case.folder / file).read_bytes()).hexdigest() == digest
+
+
+@RUNS
+@pytest.mark.parametrize("backend", ["reference", "kernels"])
+def test_text(golden, backend, round_trips, request, record_property):
+    case = golden("v41-text")
+    kernels = request.getfixturevalue("kernels") if backend == "kernels" else None
+    model = load(case, round_trips, kernels)
+    check(model, model.make_cache(), case.arrays, LIMITS[round_trips], record_property)
+
+
+@RUNS
+def test_image(golden, round_trips, record_property):
+    case = golden("v41-image")
+    model = load(case, round_trips)
+    cache, pixels = model.make_cache(), case.arrays["image"]
+    span = int((case.arrays["tokens"] == model.config.image_token_id).sum())
+    attach_image(cache, Image(int(case.arrays["image_start"]), span, pixels))
+    check(model, cache, case.arrays, LIMITS[round_trips], record_property)
+
+
+def test_image_embeddings(golden):
+    import PIL.Image
+
+    case = golden("v41-image")
+    model, want = load(case), case.arrays["image_embeddings"]
+    pixels, span = read_image(PIL.Image.fromarray(case.arrays["image"]), model.config.vision)
+    assert span == (case.arrays["tokens"] == model.config.image_token_id).sum()
+    rows = embed_image(model, pixels)[1:-1].reshape(4, 5 + 1, -1)
+    assert errors(rows[:, :-1].flatten(0, 1), want).max() <= 2e-5
+
+
+def test_rounding(golden, record_property):
+    case = golden("v41-rounding")
+    model = load(case, round_trips=True)
+    check(model, model.make_cache(), case.arrays, {50: 4e-3}, record_property)
+
+
+@pytest.mark.parametrize("name", ["v41-text", "v41-image"])
+def test_engram_rows(golden, name):
+    case = golden(name)
+    model, tokens = load(case), case.arrays["tokens"]
+    if "image" in case.arrays:
+        tokens = np.where(tokens == model.config.image_token_id, -1, tokens)
+    rows = model.ngrams.rows(np.concatenate([[-1] * model.ngrams.behind, tokens])[None])
+    assert np.array_equal(rows[0], case.arrays["engram_rows"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("window_fp8", WholeFp8Rows), ("compressed_fp4", Fp4Rows), ("index_fp4", BareFp4Keys)],
+)
+def test_round_trips(name, kind):
+    trips = np.load(Path(__file__).parents[1] / "goldens" / "v41" / "round_trips.npz")
+    rows = kind(512, mx.float32)
+    assert np.array_equal(rows.unpack(rows.pack(mx.array(trips["input"]))), trips[name])

@@ -1,0 +1,115 @@
+"""Variants of every op, chosen for the edges of their tiles and groups."""
+
+import mlx.core as mx
+
+from dsv4_mlx.formats.blocks import BLOCK_FORMATS
+from dsv4_mlx.formats.matrix import Affine, Dense, Microscaled
+from dsv4_mlx.formats.rows import BareFp4Keys, Fp4Keys, Fp4Rows, Fp8Rows, PlainRows, WholeFp8Rows
+from dsv4_mlx.ops.attend import Attend
+from dsv4_mlx.ops.by_expert import ByExpert
+from dsv4_mlx.ops.compress import Compress
+from dsv4_mlx.ops.engram import EngramGate
+from dsv4_mlx.ops.few_experts import FewExperts
+from dsv4_mlx.ops.hyper_mix import HyperMix
+from dsv4_mlx.ops.index_queries import IndexQueries
+from dsv4_mlx.ops.index_scores import IndexScores
+from dsv4_mlx.ops.matmul import Dequantize, MatMul
+from dsv4_mlx.ops.matvec import MatVec
+from dsv4_mlx.ops.pack import PackRows
+from dsv4_mlx.ops.pool import Pool
+from dsv4_mlx.ops.route import Route
+from dsv4_mlx.ops.top_k import TopK
+from dsv4_mlx.ops.window import WindowRows
+
+F32, BF16, F16, EPS = mx.float32, mx.bfloat16, mx.float16, 1e-6
+Q8, Q2, IQ2 = (BLOCK_FORMATS[name] for name in ("Q8_0", "Q2_K", "IQ2_XXS"))
+FP4, FP8 = Microscaled(4), Microscaled(8)
+FORMATS = [
+    *BLOCK_FORMATS.values(),
+    *(Dense(dtype) for dtype in (F32, BF16, F16)),
+    *(FP4, FP8, Affine(2, 32, F16), Affine(3, 64, BF16), Affine(8, 128, F32)),
+]
+
+
+def cache_ops(dtype):
+    rows, keys = Fp8Rows(512, dtype), Fp4Keys(128, dtype)
+    return [
+        WindowRows(rows, 144, EPS),
+        WindowRows(rows, 144, EPS, ((24, 2, 1024), (23, 2, 256))),
+        Compress(rows, 4, True, EPS),
+        Compress(rows, 4, True, EPS, closes=False),
+        Compress(rows, 128, False, EPS),
+        Compress(keys, 4, True, EPS),
+        IndexQueries(keys, 32),
+        IndexScores(keys, 32, 4),
+        Attend(rows, 8, 128, 0, 0, EPS, split=False),
+        Attend(rows, 8, 128, 128, 0, EPS, split=True),
+        Attend(rows, 8, 128, 4, 24, EPS, split=True),
+        Attend(rows, 32, 128, 4, 70, EPS, split=False),
+        HyperMix(dtype, F32, 4, 256, 20, EPS, EPS),
+        HyperMix(dtype, F16, 4, 2176, 0, EPS, EPS),
+    ]
+
+
+def shared_cache_ops(dtype):
+    window, rows, keys = WholeFp8Rows(512, dtype), Fp4Rows(512, dtype), BareFp4Keys(128, dtype)
+    return [
+        WindowRows(window, 144, 1e-20),
+        Pool(rows, 2, False, 1e-20),
+        PackRows(rows, 1e-20),
+        PackRows(keys, 1e-20),
+        IndexQueries(keys, 32),
+        IndexScores(keys, 32, 1, block=8),
+        Attend(window, 8, 128, 2, 40, None, split=True, pooled=rows),
+        Attend(window, 32, 128, 1, 70, None, split=False, pooled=rows, ringless=True),
+        HyperMix(dtype, F32, 4, 256, 20, EPS, 1e-20, lagged=True),
+    ]
+
+
+CACHE_OPS = [
+    *shared_cache_ops(F32),
+    *shared_cache_ops(BF16),
+    WindowRows(WholeFp8Rows(192, BF16), 48, EPS),
+    IndexScores(PlainRows(128, F32), 8, 2, block=3),
+    HyperMix(F32, F32, 4, 128, 20, EPS, EPS, whole=True),
+    HyperMix(BF16, F16, 4, 4224, 20, EPS, 1e-20, lagged=True, whole=True),
+    HyperMix(F32, F16, 4, 384, 0, EPS, EPS, whole=True),
+    EngramGate(F32, 4, 2176, 1e-20),
+    EngramGate(BF16, 3, 256, 1e-20),
+    *cache_ops(F32),
+    *cache_ops(BF16),
+    WindowRows(PlainRows(192, BF16), 48, EPS),
+    Compress(Fp8Rows(128, BF16), 128, False, EPS),
+    Attend(PlainRows(192, F32), 3, 20, 4, 5, EPS, split=True),
+    IndexQueries(PlainRows(128, F32), 5),
+    IndexScores(PlainRows(128, F32), 5, 4),
+]
+CHOICE_OPS = [
+    *(TopK(k, rounds) for k, rounds in [(5, True), (512, False), (1024, False), (1024, True)]),
+    ByExpert(16),
+    ByExpert(64),
+    Route(256, 6, False, 1.5, few=True),
+    Route(384, 6, False, 2.5, few=False),
+    Route(20, 6, True, 1.5, few=False),
+    Route(384, 6, False, 1.5, few=False, varied=True),
+]
+MATRIX_OPS = [
+    *(Dequantize(format, F32, 512) for format in FORMATS[len(BLOCK_FORMATS) :]),
+    MatVec(tuple(FORMATS[2:8]), (F32,) * 6, F32, 768, 1),
+    MatVec((Q8, Q8, *[Dense(F16)] * 5), (BF16,) * 2 + (F32,) * 5, BF16, 4096, 1),
+    MatVec((FP8, Dense(BF16)), (BF16, F32), BF16, 384, 3, norm_eps=EPS),
+    MatVec((FP8,), (F32,), F32, 128, 8, groups=3),
+    MatMul(IQ2, BF16, BF16, 512, stacked=True, tile=32),
+    MatMul(Q2, F32, F32, 256, stacked=True, tile=16),
+    MatMul(FP4, BF16, BF16, 128, stacked=True, tile=32),
+    MatMul(Dense(BF16), F32, BF16, 384, stacked=False, tile=32),
+    FewExperts((IQ2, Q8), (Q2, Q8), BF16, 512, 256, 6, 10.0, tokens=1),
+    FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
+    FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
+]
+ALL = CACHE_OPS + CHOICE_OPS + MATRIX_OPS
+
+
+def label(op):
+    text = repr(op).replace("mlx.core.", "").replace(", eps=1e-06", "")
+    return "".join(part.rpartition("=")[2] for part in text.replace("(", "( ").split(" "))
