@@ -163,11 +163,34 @@ struct Fp4Rows {
   }
 };
 
-template <typename T, int W>
-struct BareFp4Keys {
+// The Hadamard transform of W values: three butterflies inside a lane, then the rest between lanes.
+template <int W>
+METAL_FUNC void hadamard(thread float* v, int chunk) {
+  UNROLL for (int step = 1; step < 8; step <<= 1) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (i & step) continue;
+      const float a = v[i], b = v[i | step];
+      v[i] = a + b;
+      v[i | step] = a - b;
+    }
+  }
+  UNROLL for (int step = 1; step < W / 8; step <<= 1) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const float other = simd_shuffle_xor(v[i], ushort(step));
+      v[i] = (chunk & step) ? other - v[i] : other + v[i];
+    }
+  }
+  scale_chunk(v, 1.0f / metal::precise::sqrt(float(W)));
+}
+
+// V4's keys go through a Hadamard transform before they are quantised, and V4.1's do not.
+template <typename T, int W, bool HADAMARD>
+struct Fp4Keys {
   enum { WIDTH = W, BYTES = W / 2 + W / 32 };
 
-  static METAL_FUNC void basis(thread float*, int) {}
+  static METAL_FUNC void basis(thread float* v, int chunk) {
+    if (HADAMARD) hadamard<W>(v, chunk);
+  }
 
   static METAL_FUNC uint pack(const thread float* v, thread uint& scale) {
     scale = run_scale<4>(v, 6.0f * power_of_two(1u), 6.0f);
@@ -193,28 +216,6 @@ struct BareFp4Keys {
     if (chunk >= W / 8) return;
     ((device uint*)row)[chunk] = codes;
     if ((chunk & 3) == 0) row[W / 2 + (chunk >> 2)] = uchar(scale);
-  }
-};
-
-template <typename T, int W>
-struct Fp4Keys : BareFp4Keys<T, W> {
-  // The Hadamard transform: three butterflies inside a lane, then the rest between lanes.
-  static METAL_FUNC void basis(thread float* v, int chunk) {
-    UNROLL for (int step = 1; step < 8; step <<= 1) {
-      UNROLL for (int i = 0; i < 8; ++i) {
-        if (i & step) continue;
-        const float a = v[i], b = v[i | step];
-        v[i] = a + b;
-        v[i | step] = a - b;
-      }
-    }
-    UNROLL for (int step = 1; step < W / 8; step <<= 1) {
-      UNROLL for (int i = 0; i < 8; ++i) {
-        const float other = simd_shuffle_xor(v[i], ushort(step));
-        v[i] = (chunk & step) ? other - v[i] : other + v[i];
-      }
-    }
-    scale_chunk(v, 1.0f / metal::precise::sqrt(float(W)));
   }
 };
 

@@ -103,8 +103,9 @@ class RowFormat(ABC):
         return length * dtype.size
 
     @property
+    @abstractmethod
     def kernel_type(self) -> str:
-        return f"dsv4::{type(self).__name__}<T, {self.width}>"
+        """The format's name in the kernels, where `T` is the type of the activations."""
 
     @property
     def tolerance(self) -> float:
@@ -132,6 +133,10 @@ class RowFormat(ABC):
 class PlainRows(RowFormat):
     """No round trip: the values themselves."""
 
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::PlainRows<T, {self.width}>"
+
     def pack(self, x: mx.array) -> mx.array:
         return x.astype(self.dtype)
 
@@ -142,6 +147,10 @@ class PlainRows(RowFormat):
 @dataclass(frozen=True)
 class Fp8Rows(RowFormat):
     """Bytes: an E4M3 code per value, but the rotary tail as `dtype`; the scales; padding to 8."""
+
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Fp8Rows<T, {self.width}>"
 
     @property
     def stored(self) -> tuple[int, mx.Dtype]:
@@ -166,6 +175,10 @@ class WholeFp8Rows(RowFormat):
     """V4.1's window. Bytes: an E4M3 code per value, the tail too; a scale per 32; padding to 8."""
 
     @property
+    def kernel_type(self) -> str:
+        return f"dsv4::WholeFp8Rows<T, {self.width}>"
+
+    @property
     def stored(self) -> tuple[int, mx.Dtype]:
         return self.width + -(-self.width // 256) * 8, mx.uint8
 
@@ -180,6 +193,10 @@ class WholeFp8Rows(RowFormat):
 @dataclass(frozen=True)
 class Fp4Rows(RowFormat):
     """V4.1's compressed rows. Bytes: two E2M1 codes each; then an E4M3 scale per 16 values."""
+
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Fp4Rows<T, {self.width}>"
 
     @property
     def stored(self) -> tuple[int, mx.Dtype]:
@@ -202,6 +219,10 @@ class BareFp4Keys(RowFormat):
     """V4.1's keys. Bytes: two E2M1 codes each, the even value in the low nibble; the scales."""
 
     @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Fp4Keys<T, {self.width}, false>"
+
+    @property
     def stored(self) -> tuple[int, mx.Dtype]:
         return self.width // 2 + self.width // E2M1.run, mx.uint8
 
@@ -217,6 +238,10 @@ class BareFp4Keys(RowFormat):
 @dataclass(frozen=True)
 class Fp4Keys(BareFp4Keys):
     """V4's keys: the same, after a Hadamard transform."""
+
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Fp4Keys<T, {self.width}, true>"
 
     def basis(self, x: mx.array) -> mx.array:
         return hadamard(x)
