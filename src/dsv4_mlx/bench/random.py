@@ -17,11 +17,17 @@ from ..config.presets import PRESETS
 from ..errors import Error
 from ..formats.blocks import BLOCK_FORMATS
 from ..formats.draw import Draw
-from ..formats.matrix import Dense, Matrix, Microscaled, WeightFormat, random_matrix
+from ..formats.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat, random_matrix
 from ..models import Model, model_class
 from ..models.v41.ngrams import NGrams, Plane
 from ..progress import byte_bar
 
+# What mlx-community's packs have in common: all but the routed experts.
+_MLX_TRUNK: dict[str, WeightFormat] = {
+    r"fn$": Dense(mx.float32),
+    r"\.gate$|^vision|^aligner": Dense(mx.bfloat16),
+    r"": Affine(4, 64, mx.bfloat16),
+}
 # The first pattern that a matrix's path matches gives its format.
 LAYOUTS: dict[str, dict[str, WeightFormat]] = {
     "q2": {
@@ -35,6 +41,12 @@ LAYOUTS: dict[str, dict[str, WeightFormat]] = {
         r"fn$": Dense(mx.float32),
         r"embed|head|compressor|weights_proj|gate|\.wk$|^vision|^aligner": Dense(mx.bfloat16),
         r"": Microscaled(8),
+    },
+    "mlx-4bit": {r"\.experts\.": Microscaled(4), **_MLX_TRUNK},
+    "mlx-2bit": {
+        r"\.experts\.w1": Affine(2, 32, mx.bfloat16),
+        r"\.experts\.": Affine(2, 64, mx.bfloat16),
+        **_MLX_TRUNK,
     },
 }
 
@@ -52,8 +64,9 @@ def random_model(
     backend: str | Backend = "auto",
     lazy: bool = False,
 ) -> Model:
-    """A preset or any config, in the types of ds4's `q2` GGUF or of DeepSeek's `release`.
+    """A preset or any config, in the weight formats of one of `LAYOUTS`.
 
+    Those are ds4's `q2` GGUF, DeepSeek's `release`, and mlx-community's `mlx-4bit` and `mlx-2bit`.
     With `share_experts` every layer has the same routed experts: a token reads as many bytes, and
     the model is a fraction of the size. With `lazy` nothing is evaluated.
     """
@@ -125,6 +138,9 @@ def _draw(slot: Slot, config: Config, formats: dict[str, WeightFormat], draw: Dr
             sizes = [min(step, count - start) for start in range(0, count, step)]
             return [random_matrix(format, draw, size, *rest) for size in sizes]
         # Rows as large as the layers' outputs keep tokens apart, and so spread the routing.
+        if isinstance(format, Affine):
+            codes, *levels = format.random(draw, *slot.shape)
+            return [Matrix(format, (codes, *(plane * rest[0] ** 0.5 for plane in levels)))]
         assert isinstance(format, Dense)
         array = draw.normal(*slot.shape, dtype=format.dtype)
     return [Matrix(Dense(array.dtype), (array,))]

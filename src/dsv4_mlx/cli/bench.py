@@ -17,7 +17,7 @@ from mlx_lm.generate import wired_limit
 import dsv4_mlx
 
 from ..bench.measure import measure
-from ..bench.random import random_model
+from ..bench.random import LAYOUTS, random_model
 from ..config.presets import PRESETS
 from ..errors import Error
 from ..models import Model
@@ -28,7 +28,7 @@ def add_subject_options(parser: argparse.ArgumentParser) -> None:
     """The flags that choose the model to measure."""
     add_model_options(parser)
     parser.add_argument("--random", choices=list(PRESETS), help="random weights at full size")
-    parser.add_argument("--layout", choices=["q2", "release"], default="q2", help="for --random")
+    parser.add_argument("--layout", choices=list(LAYOUTS), default="q2", help="for --random")
     parser.add_argument(
         "--share-experts",
         action="store_true",

@@ -14,7 +14,7 @@ from importlib import metadata
 import mlx.core as mx
 
 from ..backend import BACKENDS, Op, Size, Target, open_backend
-from ..bench.random import random_model
+from ..bench.random import LAYOUTS, random_model
 from ..bench.timing import ops_of, trial
 from ..config.presets import PRESETS
 
@@ -29,7 +29,7 @@ _PASSES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", choices=list(PRESETS), action="append", help="default: all")
-    parser.add_argument("--layout", choices=["q2", "release"], action="append", help="default: all")
+    parser.add_argument("--layout", choices=list(LAYOUTS), action="append", help="default: all")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--backend", choices=BACKENDS[:3], default="auto")
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         verdicts = [
             verdict
             for shapes in args.shapes or PRESETS
-            for layout in args.layout or ["q2", "release"]
+            for layout in args.layout or LAYOUTS
             for verdict in _check_model(target, shapes, layout, getattr(mx, args.dtype), done)
         ]
         print(f"\n{sum(verdicts)} of {len(verdicts)} {target.platform} kernel variants passed.")
