@@ -44,7 +44,8 @@ LAYOUTS: dict[str, dict[str, WeightFormat]] = {
     },
     "mlx-4bit": {r"\.experts\.": Microscaled(4), **_MLX_TRUNK},
     "mlx-2bit": {
-        r"\.experts\.w1": Affine(2, 32, mx.bfloat16),
+        # Its gate projections have shorter groups, in all but Flash's last layer.
+        r"(?<!\.42)\.ffn\.experts\.w1": Affine(2, 32, mx.bfloat16),
         r"\.experts\.": Affine(2, 64, mx.bfloat16),
         **_MLX_TRUNK,
     },
