@@ -22,6 +22,7 @@ httpx = sys.modules[type(_http.default_client_factory()).__module__.split(".")[0
 class FakeHub:
     def __init__(self, root):
         self.root, self.online, self.downloads, self.sent = root, True, set(), 0
+        self.ranges = True
 
     def __call__(self, request):
         if not self.online:
@@ -47,12 +48,18 @@ class FakeHub:
         headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
         if request.method == "HEAD":
             return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
+        if not self.ranges and "Range" in request.headers:
+            return httpx.Response(200, headers=headers, content=self._stream(data))
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
             data = data[int(span[1]) : int(span[2]) + 1]
         else:
             self.downloads.add(name)
         self.sent += len(data)
         return httpx.Response(206 if span else 200, headers=headers, content=data)
+
+    def _stream(self, data):
+        self.sent += len(data)
+        yield data
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +147,13 @@ def test_tensors_that_are_not_loaded_do_not_count_against_memory(fake, monkeypat
     files = sum(p.stat().st_size for p in (fake.root / "org" / "dspark").glob("*.safetensors"))
     monkeypatch.setenv("DSV4_MEMORY_GB", str(0.99 * files / 1e9))
     assert len(dsv4_mlx.load_model("org/dspark").layers) == 3
+
+
+def test_a_mirror_that_ignores_ranges_is_refused_before_it_sends_the_file(fake, capsys):
+    fake.ranges = False
+    assert main(["info", "org/quants:flash-Q4.gguf"]) != 0
+    assert "does not send parts of files" in capsys.readouterr().err
+    assert fake.sent == 0
 
 
 @pytest.mark.parametrize("source", ["org/release", "org/quants:flash-Q4.gguf"])

@@ -115,7 +115,7 @@ def test_the_fit_beats_plain_rounding_and_follows_importance(bits, group, monkey
     runs = x.reshape(3, 2000, -1, quantize.RUN)
     moments = np.einsum("etri,etrj->erij", runs, runs, optimize=True) / 2000
     stack = Matrix(Dense(mx.float32), (values,))
-    plain = Matrix(format, tuple(mx.quantize(values.astype(mx.bfloat16), **format.options)))
+    plain = Matrix(format, tuple(mx.quantize(values.astype(mx.bfloat16), **format.quantization)))
     even, sizes_only, full = (
         quantize.requantize(stack, format, known)
         for known in (None, moments * np.eye(quantize.RUN), moments)

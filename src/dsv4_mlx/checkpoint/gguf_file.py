@@ -7,20 +7,13 @@ import struct
 from typing import IO, Any, NamedTuple
 
 from ..errors import Error
-from ..formats.blocks import BLOCK_FORMATS
+from ..formats.blocks import GGUF_FORMATS, block_size
 from .folder import Folder, cut_short, damaged
 from .tensors import Tensor
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_TYPES = {
-    0: "F32", 1: "F16", 8: "Q8_0", 10: "Q2_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS",
-    17: "IQ2_XS", 18: "IQ3_XXS", 24: "I8", 26: "I32", 27: "I64", 30: "BF16", 39: "MXFP4",
-}  # fmt: skip
-_BLOCKS = {"F32": (1, 4), "F16": (1, 2), "BF16": (1, 2), "I32": (1, 4), "I64": (1, 8)}
-_BLOCKS |= {"I8": (1, 1), "MXFP4": (32, 17)}
-_BLOCKS |= {name: (b.values, b.nbytes) for name, b in BLOCK_FORMATS.items()}
-"""Values and bytes in a block."""
+_TYPES = ("F32", "F16", "BF16", "I8", "I32", "I64", *GGUF_FORMATS)
 
 # A file's size bounds nothing when it is 100 GB. These are many times what real headers hold.
 _MAX_HEADER = 64 << 20
@@ -49,34 +42,35 @@ class Header(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Where each tensor lies. All must be of known types, apart, and inside the file."""
+        from gguf import GGMLQuantizationType  # Slow to import, and only GGUF files need it.
+
+        type_names = {int(kind): kind.name for kind in GGMLQuantizationType}
         alignment = self.metadata.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment <= 1 << 20 or alignment.bit_count() > 1:
             raise damaged(self.label, f"general.alignment is {alignment!r:.40}")
         start = end = -(-self.end // alignment) * alignment
         tensors = []
         for name, shape, type_id, offset in sorted(self.listed, key=lambda t: t.offset):
-            if type_id not in _TYPES:
-                raise self._unsupported(name, type_id)
-            values, nbytes = _BLOCKS[_TYPES[type_id]]
+            kind = type_names.get(type_id, "")
+            if kind not in _TYPES:
+                raise self._unsupported(name, kind, type_id)
+            values, nbytes = block_size(kind)
             if shape[-1] % values or not all(0 < n < 1 << 31 for n in shape):
                 raise damaged(self.label, f"{name} has the impossible shape {list(shape)}")
             if offset % alignment or start + offset < end or offset >= 1 << 48:
                 raise damaged(self.label, f"{name} has the impossible offset {offset:,}")
             nbytes *= math.prod(shape) // values
-            tensors.append(Tensor(name, _TYPES[type_id], shape, nbytes, self.file, start + offset))
+            tensors.append(Tensor(name, kind, shape, nbytes, self.file, start + offset))
             end = start + offset + nbytes
         if tensors and end > self.size:
             raise cut_short(self.label, self.size, end)
         return tensors
 
-    def _unsupported(self, name: str, type_id: int) -> Error:
-        from gguf import GGMLQuantizationType
-
-        known = {int(kind): kind.name for kind in GGMLQuantizationType}
-        kind = f"type {known[type_id]}" if type_id in known else "an unknown type"
+    def _unsupported(self, name: str, kind: str, type_id: int) -> Error:
+        kind = f"type {kind}" if kind else "an unknown type"
         return Error(
             f"{name} in {self.label} has {kind} (id {type_id}), which is not supported. "
-            f"Choose a file made of {', '.join(sorted(_TYPES.values()))}."
+            f"Choose a file made of {', '.join(sorted(_TYPES))}."
         )
 
 

@@ -1,14 +1,12 @@
-"""A repository on the Hugging Face Hub, read in place or downloaded in part."""
+"""A repository on the Hugging Face Hub, whose headers are read before anything is downloaded."""
 
 from __future__ import annotations
 
 import glob
-import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -16,6 +14,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..errors import Error
 from .folder import Folder
+
+_READ_AHEAD = 1 << 18
 
 
 class Unreachable(Error):
@@ -28,6 +28,8 @@ class Repository(Folder):
         with self._explained():
             info = hub.HfApi().model_info(repo, revision=revision, files_metadata=True)
         self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        # fsspec would otherwise share one instance, and its stale listings, across the process.
+        self._files = hub.HfFileSystem(skip_instance_cache=True)
 
     def __str__(self) -> str:
         return self.repo
@@ -42,11 +44,25 @@ class Repository(Folder):
         return self._sizes.get(name)
 
     def _open(self, name: str) -> IO[bytes]:
-        if name.endswith(".json"):
-            with self._explained():
+        with self._explained():
+            if name.endswith(".json"):
                 return open(hub.hf_hub_download(self.repo, name, revision=self.revision), "rb")
+            if self._sizes[name]:
+                self._require_ranges(name)
+            path = f"{self.repo}/{name}"
+            return self._files.open(path, revision=self.revision, block_size=_READ_AHEAD)
+
+    def _require_ranges(self, name: str) -> None:
+        """Refuse a mirror that ignores `Range`, without reading the body of its reply.
+
+        `HfFileSystem` would hold that reply, a whole shard, in memory and take it for the range.
+        """
         url = hub.hf_hub_url(self.repo, name, revision=self.revision)
-        return io.BufferedReader(_Ranges(url, self._sizes[name]), buffer_size=1 << 18)
+        headers = build_hf_headers() | {"Range": "bytes=0-0"}
+        with hub.get_session().stream("GET", url, headers=headers, timeout=60) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206:
+                raise OSError("the server does not send parts of files")
 
     @contextmanager
     def open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
@@ -87,38 +103,6 @@ class Repository(Folder):
             ) from error
 
 
-class _Ranges(io.RawIOBase):
-    """A file on the hub, of which only the parts that are read get fetched."""
-
-    def __init__(self, url: str, size: int) -> None:
-        self._url, self._size, self._at = url, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self._size - self._at)
-        if count <= 0:
-            return 0
-        headers = build_hf_headers() | {"Range": f"bytes={self._at}-{self._at + count - 1}"}
-        with hub.get_session().stream("GET", self._url, headers=headers, timeout=60) as response:
-            hf_raise_for_status(response)
-            # Any other answer is the whole file.
-            if response.status_code != 206 and count < self._size:
-                raise OSError("the server does not send parts of files")
-            data = response.read()
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
-
-
 class Snapshot(Folder):
     """What earlier downloads left of a repository."""
 
@@ -127,9 +111,12 @@ class Snapshot(Folder):
 
 
 def downloaded(repo: str, revision: str | None) -> Snapshot | None:
-    # `snapshot_download` would insist on files that were never wanted.
-    root = Path(hub.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    reference = root / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    path = root / "snapshots" / (commit or "")
-    return Snapshot(path) if commit and path.is_dir() else None
+    """The repository's folder in the hub's local cache, however few of its files are there."""
+    try:
+        # Ignoring every file stops the client from insisting on those that were never wanted.
+        path = hub.snapshot_download(
+            repo, revision=revision, local_files_only=True, ignore_patterns="*"
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Snapshot(Path(path))

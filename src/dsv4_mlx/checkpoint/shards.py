@@ -8,8 +8,9 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from ..errors import Error
+from ..formats.matrix import DTYPES
 from .folder import Folder, cut_short, damaged, parse_json, parts_of
-from .tensors import DTYPES, Tensor
+from .tensors import Tensor
 
 INDEX = "model.safetensors.index.json"
 

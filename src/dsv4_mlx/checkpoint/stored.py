@@ -9,9 +9,18 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..errors import Error
-from ..formats.blocks import BLOCK_FORMATS, BlockFormat
-from ..formats.matrix import Affine, Dense, Matrix, Microscaled, Planes, WeightFormat
-from .tensors import DTYPES, TYPE_NAMES, Reader, Tensor
+from ..formats.blocks import GGUF_FORMATS
+from ..formats.matrix import (
+    DTYPES,
+    PLANES,
+    Dense,
+    Matrix,
+    Microscaled,
+    Planes,
+    WeightFormat,
+    mlx_format,
+)
+from .tensors import Reader, Tensor
 
 Shape = tuple[int, ...]
 Members = dict[str, list[Tensor]]
@@ -53,7 +62,7 @@ class Stored:
         return Matrix(self.format, tuple(map(mx.contiguous, self._planes(read, require))))
 
     def _planes(self, read: Reader, require: Require) -> Planes:
-        planes = [plane for plane in ("weight", "scales", "biases") if plane in self.members]
+        planes = [plane for plane in PLANES if plane in self.members]
         return tuple(self._rows(read, p, DTYPES[self.members[p][0].type]) for p in planes)
 
     def _rows(self, read: Reader, plane: str, dtype: mx.Dtype) -> mx.array:
@@ -91,21 +100,10 @@ class _Tiled(Stored):
 
 @dataclass(frozen=True)
 class _GgufBlocks(Stored):
-    format: BlockFormat
+    """A quantised GGUF tensor, whose blocks interleave scales and codes."""
 
     def _planes(self, read: Reader, require: Require) -> Planes:
-        return self.format.split(self._rows(read, "weight", mx.uint8))
-
-
-@dataclass(frozen=True)
-class _GgufMxfp4(Stored):
-    """A scale byte, then bytes that pair value j with j + 16. MLX pairs neighbours."""
-
-    def _planes(self, read: Reader, require: Require) -> Planes:
-        blocks = mx.unflatten(self._rows(read, "weight", mx.uint8), -1, (-1, 17))
-        even, odd = blocks[..., 1::2], blocks[..., 2::2]
-        codes = mx.concatenate([(even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)], axis=-1)
-        return codes.flatten(-2).view(mx.uint32), blocks[..., 0]
+        return self.format.from_gguf(self._rows(read, "weight", mx.uint8))
 
 
 def recognise(members: Members, shape: Shape) -> Stored:
@@ -128,10 +126,8 @@ def recognise(members: Members, shape: Shape) -> Stored:
         )
     if weight.shape[-1] != shape[-1]:
         raise ShapeMismatch(weight)
-    if weight.type == "MXFP4":
-        return _GgufMxfp4(members, shape, Microscaled(4))
-    if weight.type in BLOCK_FORMATS:
-        return _GgufBlocks(members, shape, BLOCK_FORMATS[weight.type])
+    if weight.type in GGUF_FORMATS:
+        return _GgufBlocks(members, shape, GGUF_FORMATS[weight.type])
     return Stored(members, shape, Dense(DTYPES[weight.type]))
 
 
@@ -160,26 +156,14 @@ def _packed(members: Members, shape: Shape) -> Stored:
     if not groups:
         raise ShapeMismatch(scales)
     (group,) = groups
-    if "biases" in members and scales.type in FLOATS and group >= _RUN:
-        biases = members["biases"][0]
-        if (biases.shape, biases.type) != (scales.shape, scales.type):
-            raise ShapeMismatch(biases)
-        return Stored(members, shape, Affine(bits, group, DTYPES[scales.type]))
-    if "biases" not in members and scales.type == "U8" and group == _RUN and bits in (4, 8):
-        return Stored(members, shape, Microscaled(bits))
+    dtype = DTYPES.get(scales.type)
+    if dtype is not None and (format := mlx_format(bits, group, dtype, "biases" in members)):
+        for biases in members.get("biases", ()):
+            if (biases.shape, biases.type) != (scales.shape, scales.type):
+                raise ShapeMismatch(biases)
+        return Stored(members, shape, format)
     raise Error(
         f"{weight.name} has {bits}-bit codes in groups of {group}, {scales.type} scales and "
         f"{'' if 'biases' in members else 'no '}biases{' (nvfp4)' * (group == 16)}, which is not "
         "supported. Use a complete checkpoint in MLX's affine, mxfp4 or mxfp8 format."
     )
-
-
-def format_name(format: WeightFormat) -> str:
-    if isinstance(format, Affine):
-        return f"affine{format.bits}/{format.group}"
-    if isinstance(format, Microscaled):
-        return f"mxfp{format.bits}"
-    if isinstance(format, BlockFormat):
-        return format.name
-    assert isinstance(format, Dense)
-    return TYPE_NAMES[format.dtype]

@@ -14,7 +14,6 @@ from .build import skeleton
 from .checkpoint import FORMAT_KEY, Checkpoint
 from .matching import Entry
 from .names import VISION
-from .stored import format_name
 
 
 def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
     config = checkpoint.config
     types: dict[str, Counter[str]] = {}
     for entry in entries:
-        name = format_name(entry.outline().format)
+        name = entry.outline().format.label
         types.setdefault(_part(entry), Counter())[name] += memory.entry_bytes(entry)
     weights = sum(part.total() for part in types.values())
     fixed, cache = memory.cache_bytes(model, 0), memory.cache_bytes(model, context)

@@ -15,19 +15,7 @@ from typing import BinaryIO, NamedTuple, cast
 import mlx.core as mx
 
 from ..errors import Error
-
-DTYPES = {
-    "F32": mx.float32,
-    "F16": mx.float16,
-    "BF16": mx.bfloat16,
-    "I64": mx.int64,
-    "I32": mx.int32,
-    "U32": mx.uint32,
-    "I8": mx.int8,
-    "U8": mx.uint8,
-}
-"""The stored types that MLX has, by their names in safetensors and GGUF."""
-TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+from ..formats.matrix import TYPE_NAMES
 
 _PIECE = 16 << 20
 _THREADS = 16

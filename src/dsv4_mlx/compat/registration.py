@@ -16,10 +16,11 @@ from ..cache import LayerCache
 from ..checkpoint import build
 from ..checkpoint.checkpoint import config_from
 from ..checkpoint.matching import Groups, group, has_mtp
-from ..checkpoint.tensors import TYPE_NAMES, Tensor, from_arrays
+from ..checkpoint.tensors import Tensor, from_arrays
 from ..config import Config
 from ..config.v41 import Config41
 from ..errors import Error
+from ..formats.matrix import TYPE_NAMES
 from ..models.v4.mtp import MTP
 from ..text import releases, template
 from . import distributed

@@ -21,9 +21,9 @@ from ..checkpoint.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint
 from ..checkpoint.matching import Entry
 from ..checkpoint.shards import INDEX
 from ..checkpoint.sources import TOKENIZER_FILES
-from ..checkpoint.tensors import TYPE_NAMES, Reader, Tensor, from_disk
+from ..checkpoint.tensors import Reader, Tensor, from_disk
 from ..errors import Error
-from ..formats.matrix import Affine, Matrix, Microscaled
+from ..formats.matrix import TYPE_NAMES, Affine, Matrix, Microscaled
 from ..progress import byte_bar
 from . import importance
 from .output import Output, check_destination, claim, shard_header
@@ -54,8 +54,8 @@ class Recipe:
         if self.bits is None or not entry.slot.routed or entry.slot.path.startswith("mtp."):
             return None
         # Fitting FP4 to 4-bit integers would lose precision and take more room.
-        source = entry.stored.format
-        if isinstance(source, Affine | Microscaled) and source.bits <= self.bits:
+        stored = entry.stored.format.quantization
+        if stored and stored["bits"] <= self.bits:
             return None
         if (columns := entry.slot.shape[-1]) % self.group:
             raise Error(
@@ -136,7 +136,7 @@ def _item(entry: Entry, recipe: Recipe) -> _Item:
     slot, target = entry.slot, recipe.target(entry)
     planes = entry.outline().planes
     if target is not None:
-        planes = tuple(mx.quantize(mx.zeros(slot.shape, target.dtype), **target.options))
+        planes = tuple(mx.quantize(mx.zeros(slot.shape, target.dtype), **target.quantization))
     named = slot.kind is not None or slot.key == "weight"
     suffixes = (".weight", ".scales", ".biases") if named else ("",)
     tensors = [
@@ -212,12 +212,12 @@ def _write_descriptions(
         else:
             with checkpoint.folder.open(name) as (source, _), output.create(name) as file:
                 file.write(source.read())
-    quantization = Microscaled(8).options
+    quantization = Microscaled(8).quantization
     for item in items:
         if isinstance(item.source, Entry) and item.source.slot.kind is not None:
             format = item.target or item.source.stored.format
-            if isinstance(format, Affine | Microscaled):
-                quantization[item.source.slot.path] = format.options
+            if format.quantization:
+                quantization[item.source.slot.path] = format.quantization
     config = {key: value for key, value in checkpoint.metadata.items() if key not in _DROPPED_KEYS}
     output.write_json("config.json", config | {"quantization": quantization, FORMAT_KEY: made})
 

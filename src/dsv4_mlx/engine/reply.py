@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import Error
-
-_MOST_UNDECODED = 64
-"""Text in which none of so many tokens ends on a whole character is bad bytes."""
+from ..text.decoding import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -32,19 +30,21 @@ class Reply:
         if stops and tokenizer is None:
             raise Error("Stop strings need a tokenizer. Give the Session one.")
         self.left = limit
-        self._tokenizer, self._stops = tokenizer, list(stops)
+        self._stops = list(stops)
         self._ends = set() if tokenizer is None else set(tokenizer.eos_token_ids)
-        self._undecoded: list[int] = []
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self._held = ""
+        """Text that is not sent yet, since it may be the start of a stop string."""
 
     def add(self, tokens: Sequence[int]) -> Piece:
         """The piece for `tokens`, or for those of them that come before the reply's end."""
         for count, token in enumerate(tokens, 1):
             self.left -= 1
             ended = token in self._ends
-            if not ended:
-                self._undecoded.append(token)
-            self._decode(final=ended or not self.left)
+            if self._detokenizer and not ended:
+                self._held += self._detokenizer.add(token)
+            if self._detokenizer and (ended or not self.left):
+                self._held += self._detokenizer.flush()
             found = [(self._held.find(s), len(s), s) for s in self._stops if s in self._held]
             if found:
                 at, _, stop = min(found)
@@ -54,12 +54,6 @@ class Reply:
         safe = min((_start_of(stop, self._held) for stop in self._stops), default=len(self._held))
         text, self._held = self._held[:safe], self._held[safe:]
         return Piece(text, list(tokens))
-
-    def _decode(self, final: bool) -> None:
-        # mlx-lm's detokenizer drops a reply's leading space, which is part of a continuation.
-        text = "" if self._tokenizer is None else self._tokenizer.decode(self._undecoded)
-        if final or not text.endswith("\ufffd") or len(self._undecoded) >= _MOST_UNDECODED:
-            self._held, self._undecoded = self._held + text, []
 
 
 def _start_of(stop: str, text: str) -> int:

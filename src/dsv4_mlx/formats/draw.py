@@ -27,7 +27,7 @@ class Draw:
         return halves.view(mx.uint32)
 
     def gains(self, width: int) -> mx.array:
-        """The weight of a norm."""
+        """The weight of an RMSNorm."""
         return 1 + self.normal(width, std=0.2)
 
     def rows(self, rows: RowFormat, *shape: int) -> mx.array:

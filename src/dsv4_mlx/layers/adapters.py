@@ -11,13 +11,13 @@ from ..errors import Error
 from ..formats.matrix import Matrix
 
 
-class _OverBlocks(nn.Module):
-    """mlx-lm would fuse an adapter into a GGUF matrix's bytes as if they were its values."""
+class _GgufFusing(nn.Module):
+    """Replaces mlx-lm's `fuse`, which would treat a GGUF matrix's packed bytes as its values."""
 
     def fuse(self, dequantize: bool = False) -> nn.Module:
         if not dequantize:
             raise Error(
-                f"An adapter cannot be fused into {self.linear.format.name} weights. "
+                f"An adapter cannot be fused into {self.linear.format.label} weights. "
                 "Keep it as an adapter, or pass dequantize=True."
             )
         weight = self.linear.matrix.dequantize()
@@ -32,11 +32,11 @@ class _OverBlocks(nn.Module):
         return fused
 
 
-class BlockLoRA(_OverBlocks, LoRALinear):
+class BlockLoRA(_GgufFusing, LoRALinear):
     pass
 
 
-class BlockSwitchLoRA(_OverBlocks, LoRASwitchLinear):
+class BlockSwitchLoRA(_GgufFusing, LoRASwitchLinear):
     pass
 
 
@@ -68,7 +68,7 @@ def adapted(module: nn.Module, x: mx.array, y: mx.array) -> mx.array:
 
 
 def adapted_groups(stack: nn.Module, x: mx.array, y: mx.array) -> mx.array:
-    """The same, for `x: [tokens, groups, columns]` and `y: [tokens, groups * rows]`."""
+    """As `adapted`, for `x: [tokens, groups, columns]` and `y: [tokens, groups * rows]`."""
     if type(stack) not in _ADAPTERS:
         return y
     by_group = mx.unflatten(y, 1, (x.shape[1], -1)).swapaxes(0, 1)
@@ -76,7 +76,7 @@ def adapted_groups(stack: nn.Module, x: mx.array, y: mx.array) -> mx.array:
 
 
 def adapted_experts(stack: nn.Module, x: mx.array, ids: mx.array, y: mx.array) -> mx.array:
-    """The same, where row i of `x` met expert `ids[i]`."""
+    """As `adapted`, where row i of `x` was routed to expert `ids[i]`."""
     if type(stack) not in _ADAPTERS:
         return y
     z = stack.dropout(x)[:, None]
@@ -86,7 +86,7 @@ def adapted_experts(stack: nn.Module, x: mx.array, ids: mx.array, y: mx.array) -
 
 
 def adapted_rows(table: nn.Module, tokens: mx.array, rows: mx.array) -> mx.array:
-    """The same, for rows that were looked up in an embedding table."""
+    """As `adapted`, for rows that were looked up in an embedding table."""
     if type(table) not in _ADAPTERS:
         return rows
     return rows + table.scale * (table.dropout(table.lora_b.T[tokens]) @ table.lora_a.T)

@@ -1,7 +1,7 @@
 """Linear modules, and the bridge from modules to the ops that multiply by them.
 
 MLX's own formats live in MLX's and mlx-lm's own classes, so that their tools recognise them. A
-LoRA adapter adds its part to its base's product. A module of any other class is simply called.
+LoRA adapter's update is added to its base's product. Any other module is simply called.
 """
 
 from __future__ import annotations
@@ -14,15 +14,13 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..backend import Backend
-from ..formats.blocks import BlockFormat
-from ..formats.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat
+from ..formats.matrix import PLANES, Dense, Matrix, WeightFormat, mlx_format
 from ..ops import linear as ops
 from ..ops.products import exact_product
 from ..ops.rope import rms
 from . import adapters
 from .adapters import base_of
 
-_PLANES = ("weight", "scales", "biases")
 _QUANTIZED = {
     nn.Linear: nn.QuantizedLinear,
     nn.Embedding: nn.QuantizedEmbedding,
@@ -31,7 +29,7 @@ _QUANTIZED = {
 
 
 class Norm(nn.Module):
-    """The weight of an RMS norm, which ops apply as part of a larger step."""
+    """An RMSNorm. Most callers hand its weight to a fused op instead of calling it."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -43,13 +41,13 @@ class Norm(nn.Module):
 
 
 class BlockLinear(nn.Module):
-    """A matrix, a stack of them or an embedding table, in one of GGUF's block formats."""
+    """A matrix, an expert stack or an embedding in a format that MLX has no module for (GGUF's)."""
 
-    format: BlockFormat
+    format: WeightFormat
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.format, tuple(self[plane] for plane in _PLANES if plane in self))
+        return Matrix(self.format, tuple(self[plane] for plane in PLANES if plane in self))
 
     def to_lora(self, r: int = 8, scale: float = 20.0, dropout: float = 0.0) -> nn.Module:
         return adapters.adapt(self, self.matrix, r, scale, dropout)
@@ -67,19 +65,19 @@ def module_for(matrix: Matrix, kind: type[nn.Module]) -> nn.Module:
     """A module around `matrix`, in the role of nn.Linear, nn.Embedding or SwitchLinear."""
     format = matrix.format
     settings: dict[str, Any] = {}
-    if isinstance(format, BlockFormat):
+    if quantization := format.quantization:
+        kind, settings = _QUANTIZED[kind], {"biases": None, "global_scale": None, **quantization}
+    elif format.quantized:
         kind, settings = BlockLinear, {"format": format}
-    elif isinstance(format, Microscaled | Affine):
-        kind, settings = _QUANTIZED[kind], {"biases": None, "global_scale": None, **format.options}
     # The constructors would draw and quantise random weights only to have them replaced.
     module = nn.Module.__new__(kind)
     nn.Module.__init__(module)
-    for name, value in (settings | dict(zip(_PLANES, matrix.planes, strict=False))).items():
+    for name, value in (settings | dict(zip(PLANES, matrix.planes, strict=False))).items():
         setattr(module, name, value)
     if kind is nn.QuantizedEmbedding:
         module.num_embeddings = matrix.rows
         module.dims = module.scales.shape[-1] * module.group_size
-    if not isinstance(format, Dense):
+    if format.quantized:
         module.freeze()
     return module
 
@@ -87,20 +85,17 @@ def module_for(matrix: Matrix, kind: type[nn.Module]) -> nn.Module:
 def matrix_of(module: nn.Module) -> Matrix | None:
     """The matrix that `module` multiplies by, or None if it does anything more than that."""
     kind = type(module)
-    format: WeightFormat
-    if "bias" in module:
-        return None
+    format: WeightFormat | None = None
     if kind in _QUANTIZED:
         format = Dense(module.weight.dtype)
     elif kind is BlockLinear:
         format = module.format
-    elif kind not in _QUANTIZED.values() or module.mode == "nvfp4":
+    elif kind in _QUANTIZED.values():
+        biases = module.get("biases") is not None
+        format = mlx_format(module.bits, module.group_size, module.scales.dtype, biases)
+    if format is None or "bias" in module:
         return None
-    elif module.mode == "affine":
-        format = Affine(module.bits, module.group_size, module.scales.dtype)
-    else:
-        format = Microscaled(module.bits)
-    return Matrix(format, tuple(module[p] for p in _PLANES if module.get(p) is not None))
+    return Matrix(format, tuple(module[p] for p in PLANES if module.get(p) is not None))
 
 
 def project(
@@ -152,7 +147,7 @@ def project_groups(backend: Backend, x: mx.array, stack: nn.Module, groups: int)
 def project_experts(
     backend: Backend, x: mx.array, stack: nn.Module, ids: mx.array, *, ordered: bool
 ) -> mx.array:
-    """Row i of `x` by expert `ids[i]`."""
+    """Multiply row i of `x` by expert `ids[i]`."""
     if (matrix := matrix_of(base_of(stack))) is not None:
         y = ops.project_experts(backend, x, matrix, ids, ordered=ordered)
         return adapters.adapted_experts(stack, x, ids, y)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import mlx.core as mx
 
-from ..formats.matrix import Affine, Matrix, Microscaled
+from ..formats.matrix import Matrix
 
 _SLAB_VALUES = 1 << 26
 """The most weights that are dequantised at once."""
@@ -15,7 +13,7 @@ _SLAB_VALUES = 1 << 26
 def exact_product(x: mx.array, matrix: Matrix, ids: mx.array | None = None) -> mx.array:
     """float32 `x @ matrix.T` on the dequantised weights.
 
-    With `ids`, row i of `x: [n, columns]` meets matrix `ids[i]` of a stack.
+    With `ids`, row i of `x: [n, columns]` is multiplied by matrix `ids[i]` of a stack.
     """
     x = x.astype(mx.float32)
     if ids is not None and ids.size < matrix.planes[0].shape[0]:
@@ -34,19 +32,9 @@ def exact_product(x: mx.array, matrix: Matrix, ids: mx.array | None = None) -> m
 
 def native_product(x: mx.array, matrix: Matrix) -> mx.array:
     """`x @ matrix.T` in the type of `x`, for a format that is native to it. Stacks broadcast."""
-    if isinstance(matrix.format, Microscaled | Affine):
-        return mx.quantized_matmul(x, matrix.planes[0], **_options(matrix))
-    return x @ matrix.planes[0].swapaxes(-1, -2)
+    return matrix.format.matmul(x, matrix.planes)
 
 
 def native_gather(x: mx.array, matrix: Matrix, ids: mx.array, *, ordered: bool) -> mx.array:
     """As `exact_product` with `ids`, for a format that is native to the type of `x`."""
-    options: dict[str, Any] = {"rhs_indices": ids, "sorted_indices": ordered}
-    if isinstance(matrix.format, Microscaled | Affine):
-        return mx.gather_qmm(x[:, None], matrix.planes[0], **_options(matrix), **options)[:, 0]
-    return mx.gather_mm(x[:, None], matrix.planes[0].swapaxes(1, 2), **options)[:, 0]
-
-
-def _options(matrix: Matrix) -> dict[str, Any]:
-    assert isinstance(matrix.format, Microscaled | Affine)
-    return matrix.format.options | dict(zip(("scales", "biases"), matrix.planes[1:], strict=False))
+    return matrix.format.gather_matmul(x[:, None], matrix.planes, ids, ordered)[:, 0]
