@@ -18,14 +18,7 @@ struct Q8_0 {
 
   template <typename T>
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
-    // As in Eight::scaled, but in 32768.0, which has room for all eight bits.
-    float out[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const uint raised =
-          splice_byte<1>(0x47000000u, span.words[2 * j + i / 4] ^ 0x80808080u, i % 4);
-      out[i] = metal::fma(as_type<float>(raised), span.scale, -32896.0f * span.scale);
-    }
-    return Eight<T>::of(out);
+    return Decode<T>::signed_bytes(span.words[2 * j], span.words[2 * j + 1], span.scale);
   }
 };
 
@@ -50,7 +43,7 @@ struct Q2_K {
     const uint step = span.steps >> (8 * (j / 2));
     // The codes stay where they are in their bytes, and the scale makes up for it.
     const uint mask = 0x03030303u << span.shift;
-    return Eight<T>::scaled(span.words[2 * j] & mask, span.words[2 * j + 1] & mask,
+    return Decode<T>::bytes(span.words[2 * j] & mask, span.words[2 * j + 1] & mask,
                             d.x * power_of_two(127u - span.shift) * float(step & 15u),
                             -d.y * float((step >> 4) & 15u));
   }
@@ -85,7 +78,7 @@ struct SixBitSteps {
       codes[i] = (span.low[2 * j + i] >> (4 * (span.index & 1))) & 0x0f0f0f0fu;
       if (BITS == 5) codes[i] |= ((span.high[2 * j + i] >> span.index) & 0x01010101u) << 4;
     }
-    return Eight<T>::scaled(codes[0], codes[1], d.x * float(step), -d.y * float(least));
+    return Decode<T>::bytes(codes[0], codes[1], d.x * float(step), -d.y * float(least));
   }
 };
 
@@ -116,7 +109,7 @@ struct Q6_K {
       codes[i] = (span.low[2 * j + i] >> (2 * (span.index & 2))) & 0x0f0f0f0fu;
       codes[i] |= ((span.high[2 * j + i] >> (2 * span.index)) & 0x03030303u) << 4;
     }
-    return Eight<T>::scaled(codes[0], codes[1], scale, -32.0f * scale);
+    return Decode<T>::bytes(codes[0], codes[1], scale, -32.0f * scale);
   }
 };
 
@@ -144,7 +137,7 @@ struct IQ2_XXS {
       const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
     const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
-    return Eight<T>::signed_by(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
+    return Decode<T>::signed_by(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
   }
 };
 
@@ -168,7 +161,7 @@ struct IQ2_XS {
     const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
     const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
-    return Eight<T>::signed_by(entry.x, entry.y, (code >> 9) & 127u, scale);
+    return Decode<T>::signed_by(entry.x, entry.y, (code >> 9) & 127u, scale);
   }
 };
 
@@ -192,8 +185,8 @@ struct IQ3_XXS {
     const threadgroup uint* entries = (const threadgroup uint*)table;
     const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);
-    return Eight<T>::signed_by(entries[codes & 255u], entries[(codes >> 8) & 255u],
-                               (span.steps >> (7 * j)) & 127u, scale);
+    return Decode<T>::signed_by(entries[codes & 255u], entries[(codes >> 8) & 255u],
+                                (span.steps >> (7 * j)) & 127u, scale);
   }
 };
 

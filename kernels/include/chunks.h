@@ -78,25 +78,109 @@ METAL_FUNC float power_of_two(uint byte) {
   return as_type<float>(byte << 23);
 }
 
-METAL_FUNC void decode_e4m3(uint low, uint high, uint scale, thread float* out) {
-  unpack_e4m3(low, out);
-  unpack_e4m3(high, out + 4);
-  scale_chunk(out, power_of_two(scale) * e4m3_unit());
+// A chunk of quantised values before scaling: value i is `v[i] * place[i] * scale + bias`.
+//
+// Shifts and integer-to-float conversions run at a quarter rate on Apple's GPUs, so a code is only
+// masked, and then read as a subnormal half. `place` is the power of two that makes up for its
+// position. It and `biased` are known at compile time, and take no registers.
+struct Codes {
+  float v[8];
+  float place[8];
+  float scale;
+  float bias;
+  bool biased;
+};
+
+// The caller fills in `v`.
+METAL_FUNC Codes codes_times(float scale) {
+  Codes codes = {};
+  UNROLL for (int i = 0; i < 8; ++i) codes.place[i] = 1.0f;
+  codes.scale = scale;
+  return codes;
 }
 
-// Eight E2M1 codes, the first in the lowest nibble. A code's bits, placed in a half, are its value
-// divided by 2^14.
-METAL_FUNC void decode_e2m1(uint word, float scale, thread float* out) {
-  const float factor = scale * 16384.0f;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const uint top = word << (12 - 4 * i);
-    const float2 pair = unpack_halves((top & 0x80008000u) | ((top >> 3) & 0x0e000e00u));
-    out[i] = pair.x * factor;
-    out[i + 4] = pair.y * factor;
+METAL_FUNC void scale_codes(const thread Codes& codes, thread float* out) {
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const float scale = codes.scale * codes.place[i];
+    out[i] = codes.biased ? metal::fma(codes.v[i], scale, codes.bias) : codes.v[i] * scale;
   }
 }
 
-// A chunk on its way into a product with T. A prelude may hold it in a narrower form.
+// Chunk j of the unsigned integers of BITS bits that are packed in `words`, lowest bits first.
+template <int BITS>
+METAL_FUNC Codes integer_codes(const thread uint* words, int j, float scale, float bias) {
+  // A half whose bits, read as an integer, are under 2^11 is that integer divided by 2^24.
+  Codes codes = codes_times(scale * 16777216.0f);
+  codes.bias = bias;
+  codes.biased = true;
+  constexpr uint MASK = (1u << BITS) - 1u;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const int bit = (8 * j + i) * BITS;
+    const int place = 8 % BITS == 0 ? bit % 8 : i % (11 / BITS) * BITS;
+    const int word = (bit - place) / 32, shift = (bit - place) % 32;
+    if (8 % BITS == 0) {
+      // One mask serves the codes at the same place in both halves of the word.
+      const uint both = (words[word] >> (shift % 16)) & ((MASK * 0x00010001u) << place);
+      const float2 pair = unpack_halves(both);
+      codes.v[i] = shift < 16 ? pair.x : pair.y;
+    } else {
+      uint bits = words[word] >> shift;
+      if (shift + place + BITS > 32) bits |= words[(word + 1) % BITS] << ((32 - shift) & 31);
+      codes.v[i] = unpack_halves(bits & (MASK << place)).x;
+    }
+    codes.place[i] = 1.0f / float(1 << place);
+  }
+  return codes;
+}
+
+// Eight magnitudes, a byte each. Each is negated if its bit of `signs` is set. Those are seven
+// bits; the eighth makes their number even.
+METAL_FUNC Codes signed_codes(uint low, uint high, uint signs, float scale) {
+  Codes codes = codes_times(scale * 16777216.0f);
+  // Signs 5 and 7 land on the sign bits of a word's two halves, with the others below them.
+  const uint tops = signs * 0x01000400u + (metal::popcount(signs) << 31);
+  UNROLL for (int n = 0; n < 4; ++n) {
+    const int i = n / 2 * 4 + n % 2;
+    const uint sizes = ((n < 2 ? low : high) >> (8 * (n % 2))) & 0x00ff00ffu;
+    const float2 pair = unpack_halves(sizes | ((tops << (5 - i)) & 0x80008000u));
+    codes.v[i] = pair.x;
+    codes.v[i + 2] = pair.y;
+  }
+  return codes;
+}
+
+METAL_FUNC Codes e4m3_codes(uint low, uint high, uint scale) {
+  Codes codes = codes_times(power_of_two(scale) * e4m3_unit());
+  unpack_e4m3(low, codes.v);
+  unpack_e4m3(high, codes.v + 4);
+  return codes;
+}
+
+// Eight E2M1 codes, the first in the lowest nibble. Each becomes the upper byte of a half, which
+// is then its value divided by 2^14.
+METAL_FUNC Codes e2m1_codes(uint word, float scale) {
+  Codes codes = codes_times(scale * 16384.0f);
+  const uint even = ((word & 0x07070707u) << 1) | ((word & 0x08080808u) << 4);
+  const uint odd = ((word >> 3) & 0x0e0e0e0eu) | (word & 0x80808080u);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack_halves((((i & 1) ? odd : even) << (i < 2 ? 8 : 0)) & 0xff00ff00u);
+    codes.v[i] = pair.x;
+    codes.v[i + 4] = pair.y;
+  }
+  return codes;
+}
+
+METAL_FUNC void decode_e4m3(uint low, uint high, uint scale, thread float* out) {
+  const Codes codes = e4m3_codes(low, high, scale);
+  scale_codes(codes, out);
+}
+
+METAL_FUNC void decode_e2m1(uint word, float scale, thread float* out) {
+  const Codes codes = e2m1_codes(word, scale);
+  scale_codes(codes, out);
+}
+
+// A chunk as an operand of a product in T.
 template <typename T>
 struct Eight {
   float v[8];
@@ -107,64 +191,104 @@ struct Eight {
     return out;
   }
 
+  static METAL_FUNC Eight of_codes(Codes codes) {
+    Eight out;
+    scale_codes(codes, out.v);
+    return out;
+  }
+
   template <typename P, typename I>
   static METAL_FUNC Eight load(P words, I chunk) {
     Eight out;
     load_chunk<T>(words, chunk, out.v);
     return out;
   }
+};
 
-  // What the results of the next three must be multiplied by.
-  static METAL_FUNC float unit() { return 1.0f; }
+// bfloat16 stays packed, in half the registers.
+template <>
+struct Eight<Bfloat> {
+  uint words[4];
 
-  // `byte * scale + bias` for eight bytes.
-  static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
+  static METAL_FUNC Eight of(const thread float* v) {
     Eight out;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      out.v[i] = metal::fma(float(((i < 4 ? low : high) >> (8 * (i & 3))) & 255u), scale, bias);
-    }
+    UNROLL for (int i = 0; i < 4; ++i) out.words[i] = pack_bfloats(v[2 * i], v[2 * i + 1]);
     return out;
   }
 
-  // `byte * scale` for eight bytes under 64, each negated if its bit of `signs` is set. Those are
-  // seven bits; the eighth makes their number even.
-  static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
-    signs |= (metal::popcount(signs) & 1u) << 7;
-    // The product puts one sign bit in each byte; 64 + m is m ^ 64, and 64 - m is (m ^ 63) + 1.
-    const uint a = ((signs & 15u) * 0x00204081u) & 0x01010101u;
-    const uint b = ((signs >> 4) * 0x00204081u) & 0x01010101u;
-    return scaled((low ^ (0x40404040u - a)) + a, (high ^ (0x40404040u - b)) + b, scale,
-                  -64.0f * scale);
+  static METAL_FUNC Eight of_codes(Codes codes) {
+    float v[8];
+    scale_codes(codes, v);
+    return of(v);
   }
 
-  static METAL_FUNC Eight e2m1(uint word, float scale) {
+  template <typename P, typename I>
+  static METAL_FUNC Eight load(P words, I chunk) {
     Eight out;
-    decode_e2m1(word, scale, out.v);
+    spread(words[chunk], out.words);
     return out;
   }
 };
 
-// The two operands that need no prelude's help; see metal.h for what a lane holds of them.
+// Products without matrix tiles decode to Eight<Codes>, and scale each chunk's sum once.
+template <>
+struct Eight<Codes> {
+  Codes codes;
+
+  static METAL_FUNC Eight of_codes(Codes codes) { return {codes}; }
+};
+
+METAL_FUNC float value_of(const thread Eight<float>& chunk, int i) {
+  return chunk.v[i];
+}
+
+METAL_FUNC float value_of(const thread Eight<Bfloat>& chunk, int i) {
+  return Values<Brain>::at(chunk.words, i);
+}
+
+// The decodings for which a prelude may have quicker instructions.
+template <typename T>
+struct Decode {
+  // What the results of `bytes`, `signed_by` and `e2m1` must be multiplied by.
+  static METAL_FUNC float unit() { return 1.0f; }
+
+  // `byte * scale + bias` for eight bytes.
+  static METAL_FUNC Eight<T> bytes(uint low, uint high, float scale, float bias) {
+    const uint words[2] = {low, high};
+    return Eight<T>::of_codes(integer_codes<8>(words, 0, scale, bias));
+  }
+
+  static METAL_FUNC Eight<T> signed_by(uint low, uint high, uint signs, float scale) {
+    return Eight<T>::of_codes(signed_codes(low, high, signs, scale));
+  }
+
+  static METAL_FUNC Eight<T> e2m1(uint word, float scale) {
+    return Eight<T>::of_codes(e2m1_codes(word, scale));
+  }
+
+  // Eight two's-complement bytes times `scale`.
+  static METAL_FUNC Eight<T> signed_bytes(uint low, uint high, float scale) {
+    const uint words[2] = {low ^ 0x80808080u, high ^ 0x80808080u};
+    return Eight<T>::of_codes(integer_codes<8>(words, 0, scale, -128.0f * scale));
+  }
+};
+
+// The operands of a tile product; see metal.h for what a lane holds of each.
 template <typename T>
 struct Left {
   Eight<T> upper;
   Eight<T> lower;
 };
 
+template <typename T>
+struct Right {
+  Eight<T> chunk;
+};
+
 struct Tile {
   float upper[2];
   float lower[2];
 };
-
-// Add a lane's own products to its first column, without the help of matrix tiles.
-template <typename T>
-METAL_FUNC void multiply_chunks(
-    thread Tile& tile, const thread Left<T>& left, const thread Eight<T>& input) {
-  UNROLL for (int i = 0; i < 8; ++i) {
-    tile.upper[0] = metal::fma(left.upper.v[i], input.v[i], tile.upper[0]);
-    tile.lower[0] = metal::fma(left.lower.v[i], input.v[i], tile.lower[0]);
-  }
-}
 
 // An integer that orders as `x` does; 0 for -inf. Adding zero makes -0 equal to +0.
 METAL_FUNC uint rank_of(float x) {

@@ -95,6 +95,8 @@ METAL_FUNC float rsqrt(float x) { return rsqrtf(x); }
 
 namespace dsv4 {
 
+typedef __nv_bfloat16 Bfloat;
+
 METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
   return make_uint4(x, y, z, w);
 }
@@ -109,11 +111,6 @@ METAL_FUNC float2 unpack_halves(uint word) {
 
 METAL_FUNC uint pack_bfloats(float low, float high) {
   return as_type<uint>(__floats2bfloat162_rn(low, high));
-}
-
-template <int AT>
-METAL_FUNC uint splice_byte(uint frame, uint word, int index) {
-  return __byte_perm(word, frame, (0x7654u & ~(0xfu << (4 * AT))) | (index << (4 * AT)));
 }
 
 METAL_FUNC void unpack_e4m3(uint word, float* out) {
@@ -153,34 +150,18 @@ METAL_FUNC float quads_total(float value) {
   return value + simd_shuffle_xor(value, 2);
 }
 
-// Tensor cores take bfloat16 in pairs, so such chunks are packed from the start, and scaled and
-// signed two values at a time.
+// Codes are scaled and signed two at a time, in the pairs of bfloat16 that tensor cores take.
 template <>
-struct Eight<__nv_bfloat16> {
-  uint words[4];
-
-  static METAL_FUNC Eight of(const float* v) {
-    Eight out;
-    UNROLL for (int i = 0; i < 4; ++i) out.words[i] = pack_bfloats(v[2 * i], v[2 * i + 1]);
-    return out;
-  }
-
-  template <typename P, typename I>
-  static METAL_FUNC Eight load(P words, I chunk) {
-    Eight out;
-    spread(words[chunk], out.words);
-    return out;
-  }
-
+struct Decode<Bfloat> {
   // A byte in the low half of a bfloat16 is that many times 2^-133, with no conversion. No scale
   // could make up for all of that, so the results stay 2^33 too small.
   static METAL_FUNC float unit() { return 0x1p33f; }
 
   // `low` and `high` hold eight bytes, and `low_tops` and `high_tops` what goes above each.
-  static METAL_FUNC Eight of_bytes(
+  static METAL_FUNC Eight<Bfloat> of_bytes(
       uint low, uint high, uint low_tops, uint high_tops, float scale, float bias) {
     const __nv_bfloat162 both = __floats2bfloat162_rn(scale * 0x1p100f, bias * 0x1p-33f);
-    Eight out;
+    Eight<Bfloat> out;
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint pair =
           __byte_perm(i < 2 ? low : high, i < 2 ? low_tops : high_tops, (i & 1) ? 0x7362 : 0x5140);
@@ -190,23 +171,34 @@ struct Eight<__nv_bfloat16> {
     return out;
   }
 
-  static METAL_FUNC Eight scaled(uint low, uint high, float scale, float bias) {
+  static METAL_FUNC Eight<Bfloat> bytes(uint low, uint high, float scale, float bias) {
     return of_bytes(low, high, 0, 0, scale, bias);
   }
 
-  static METAL_FUNC Eight signed_by(uint low, uint high, uint signs, float scale) {
+  static METAL_FUNC Eight<Bfloat> signed_by(uint low, uint high, uint signs, float scale) {
     // Each product lays copies of the seven bits side by side, with another at each byte's top.
     const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (__popc(signs) << 31);
     return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);
   }
 
-  static METAL_FUNC Eight e2m1(uint word, float scale) {
+  static METAL_FUNC Eight<Bfloat> e2m1(uint word, float scale) {
     // Three bits of each code choose among the doubled magnitudes.
     const uint codes = word & 0x77777777u, small = 0x03020100u, large = 0x0c080604u;
     const uint even = (word << 4) & 0x80808080u, odd = word & 0x80808080u;
     return of_bytes(__byte_perm(small, large, codes), __byte_perm(small, large, codes >> 16),
                     __byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362), 0.5f * scale,
                     0.0f);
+  }
+
+  static METAL_FUNC Eight<Bfloat> signed_bytes(uint low, uint high, float scale) {
+    // A byte placed in the second byte of the float 32768.0 adds itself to it.
+    float v[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const uint raised =
+          __byte_perm((i < 4 ? low : high) ^ 0x80808080u, 0x47000000u, 0x7604u | ((i % 4) << 4));
+      v[i] = fmaf(as_type<float>(raised), scale, -32896.0f * scale);
+    }
+    return Eight<Bfloat>::of(v);
   }
 };
 
@@ -217,11 +209,6 @@ METAL_FUNC int right_chunk(uint lane) { return tile_quad(lane); }
 
 // Both sides hold whole chunks. mma.sync then sums the columns in another order than it documents,
 // which changes nothing, since the order is the same on both sides.
-template <typename T>
-struct Right {
-  Eight<T> chunk;
-};
-
 template <typename T>
 METAL_FUNC Right<T> make_right(const Eight<T>* columns, uint) {
   return {columns[0]};

@@ -36,6 +36,16 @@ METAL_FUNC Left<T> decode_pair(
   return {F::template decode<T>(spans[0], j, table), F::template decode<T>(spans[1], j, table)};
 }
 
+// `sum` plus the dot product of two chunks. What depends on `x` alone is shared between rows.
+METAL_FUNC float add_dot(const thread Codes& codes, const thread Eight<float>& x, float sum) {
+  float dot = codes.v[0] * (x.v[0] * codes.place[0]), total = x.v[0];
+  UNROLL for (int i = 1; i < 8; ++i) {
+    dot = metal::fma(codes.v[i], x.v[i] * codes.place[i], dot);
+    total += x.v[i];
+  }
+  return metal::fma(dot, codes.scale, codes.biased ? metal::fma(total, codes.bias, sum) : sum);
+}
+
 // Add to each tile the product of its two spans, this lane's share of 128 columns from `first` on.
 template <bool TILED>
 struct Dots {
@@ -70,7 +80,9 @@ struct Dots<false> {
       const Eight<float> input =
           load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
       UNROLL for (int n = 0; n < N; ++n) {
-        multiply_chunks(sums[n], decode_pair<F, float>(spans + 2 * n, j, table), input);
+        const Left<Codes> pair = decode_pair<F, Codes>(spans + 2 * n, j, table);
+        sums[n].upper[0] = add_dot(pair.upper.codes, input, sums[n].upper[0]);
+        sums[n].lower[0] = add_dot(pair.lower.codes, input, sums[n].lower[0]);
       }
     }
   }

@@ -11,6 +11,8 @@
 
 namespace dsv4 {
 
+typedef bfloat16_t Bfloat;
+
 METAL_FUNC uint4 make_words(uint x, uint y, uint z, uint w) {
   return uint4(x, y, z, w);
 }
@@ -28,12 +30,6 @@ METAL_FUNC float2 unpack_halves(uint word) {
 METAL_FUNC uint pack_bfloats(float low, float high) {
   return uint(as_type<ushort>(static_cast<bfloat16_t>(low))) |
       (uint(as_type<ushort>(static_cast<bfloat16_t>(high))) << 16);
-}
-
-// `frame`, whose byte AT is zero, with byte `index` of `word` put there.
-template <int AT>
-METAL_FUNC uint splice_byte(uint frame, uint word, int index) {
-  return frame | (((word >> (8 * index)) & 0xffu) << (8 * AT));
 }
 
 // The four E4M3 codes of a word, each divided by e4m3_unit().
@@ -86,29 +82,38 @@ METAL_FUNC int right_chunk(uint lane) {
   return tile_row(lane) >> 1;
 }
 
-template <typename T>
-struct Right {
-  float values[8];
-};
-
-template <typename T>
-METAL_FUNC Right<T> make_right(const thread Eight<T>* columns, uint lane) {
-  Right<T> right;
+// A lane keeps the even or the odd values of its two columns' chunks, interleaved.
+METAL_FUNC Right<float> make_right(const thread Eight<float>* columns, uint lane) {
+  Right<float> right;
   UNROLL for (int i = 0; i < 8; ++i) {
     const thread float* v = columns[i & 1].v + (i & 6);
-    right.values[i] = (tile_row(lane) & 1) ? v[1] : v[0];
+    right.chunk.v[i] = (tile_row(lane) & 1) ? v[1] : v[0];
+  }
+  return right;
+}
+
+METAL_FUNC Right<Bfloat> make_right(const thread Eight<Bfloat>* columns, uint lane) {
+  Right<Bfloat> right;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const uint a = columns[0].words[i], b = columns[1].words[i];
+    right.chunk.words[i] =
+        (tile_row(lane) & 1) ? (a >> 16) | (b & 0xffff0000u) : (a & 0xffffu) | (b << 16);
   }
   return right;
 }
 
 typedef metal::simdgroup_matrix<float, 8, 8> Fragment;
 
-METAL_FUNC void fragment_product(thread float* sums, const thread float* a, const thread float* b) {
+template <typename T>
+METAL_FUNC void fragment_product(
+    thread float* sums, const thread Eight<T>& a, const thread Eight<T>& b) {
   Fragment left, right, before, after;
   reinterpret_cast<thread float2&>(before.thread_elements()) = float2(sums[0], sums[1]);
   UNROLL for (int j = 0; j < 8; j += 2) {
-    reinterpret_cast<thread float2&>(left.thread_elements()) = float2(a[j], a[j + 1]);
-    reinterpret_cast<thread float2&>(right.thread_elements()) = float2(b[j], b[j + 1]);
+    reinterpret_cast<thread float2&>(left.thread_elements()) =
+        float2(value_of(a, j), value_of(a, j + 1));
+    reinterpret_cast<thread float2&>(right.thread_elements()) =
+        float2(value_of(b, j), value_of(b, j + 1));
     simdgroup_multiply_accumulate(after, left, right, before);
     before = after;
   }
@@ -120,8 +125,8 @@ METAL_FUNC void fragment_product(thread float* sums, const thread float* a, cons
 template <typename T>
 METAL_FUNC void multiply_add(
     thread Tile& tile, const thread Left<T>& left, const thread Right<T>& right) {
-  fragment_product(tile.upper, left.upper.v, right.values);
-  fragment_product(tile.lower, left.lower.v, right.values);
+  fragment_product(tile.upper, left.upper, right.chunk);
+  fragment_product(tile.lower, left.lower, right.chunk);
 }
 
 // Two rows times one token, with every lane on chunks of its own. Summed over the SIMD group,
@@ -129,7 +134,10 @@ METAL_FUNC void multiply_add(
 template <typename T>
 METAL_FUNC void multiply_lanes(
     thread Tile& tile, const thread Left<T>& left, const thread Eight<T>& input) {
-  multiply_chunks(tile, left, input);
+  UNROLL for (int i = 0; i < 8; ++i) {
+    tile.upper[0] = metal::fma(value_of(left.upper, i), value_of(input, i), tile.upper[0]);
+    tile.lower[0] = metal::fma(value_of(left.lower, i), value_of(input, i), tile.lower[0]);
+  }
 }
 
 METAL_FUNC float lane_share(const thread float* sums, uint) {

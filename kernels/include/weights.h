@@ -3,7 +3,7 @@
 // A decoder reads a row in spans of 32 values. It provides:
 //   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane
 //   CODEBOOK_WORDS            the size of its lookup table, or 0
-//   CODED                     whether it gives its values in Eight's unit(), and not as they are
+//   CODED                     whether its values come in Decode's unit(), and not at their true size
 //   JOINS                     whether a row's scales follow its weights, where alignment allows
 //   Span, fetch(row, s)       the loads for span s, apart from the arithmetic so they can run ahead
 //   decode<T>(span, j, table)   chunk j, 0..3, of the span; j is known at compile time
@@ -40,7 +40,7 @@ METAL_FUNC Planes row_in(Planes planes, size_t row) {
 // What a sum of products with `F::decode<T>` must be multiplied by.
 template <typename F, typename T>
 METAL_FUNC float unit_of() {
-  return F::CODED ? Eight<T>::unit() : 1.0f;
+  return F::CODED ? Decode<T>::unit() : 1.0f;
 }
 
 // Copy a decoder's codebook to threadgroup memory. Every thread of the group must call this.
@@ -78,9 +78,9 @@ struct Dense {
 
   template <typename T>
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
-    float out[8];
-    UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<S>::at(span.words, 8 * j + i);
-    return Eight<T>::of(out);
+    Codes codes = codes_times(1.0f);
+    UNROLL for (int i = 0; i < 8; ++i) codes.v[i] = Values<S>::at(span.words, 8 * j + i);
+    return Eight<T>::of_codes(codes);
   }
 };
 
@@ -99,10 +99,9 @@ struct Microscaled {
 
   template <typename T>
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
-    if (BITS == 4) return Eight<T>::e2m1(span.words[j], power_of_two(span.scale));
-    float out[8];
-    decode_e4m3(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale, out);
-    return Eight<T>::of(out);
+    if (BITS == 4) return Decode<T>::e2m1(span.words[j], power_of_two(span.scale));
+    return Eight<T>::of_codes(
+        e4m3_codes(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale));
   }
 };
 
@@ -116,6 +115,12 @@ struct Affine {
     Span span;
     if (BITS % 4 == 0) {
       fetch_words<BITS>(row.weight + s * 4 * BITS, span.words);
+    } else if (BITS % 2 == 0) {
+      UNROLL for (int i = 0; i < BITS / 2; ++i) {
+        const uint2 pair = ((const device uint2*)row.weight)[s * (BITS / 2) + i];
+        span.words[2 * i] = pair.x;
+        span.words[2 * i + 1] = pair.y;
+      }
     } else {
       UNROLL for (int i = 0; i < BITS; ++i) {
         span.words[i] = ((const device uint*)row.weight)[s * BITS + i];
@@ -128,14 +133,7 @@ struct Affine {
 
   template <typename T>
   static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
-    float out[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const int word = (8 * j + i) * BITS / 32, shift = (8 * j + i) * BITS % 32;
-      uint code = span.words[word] >> shift;
-      if (shift + BITS > 32) code |= span.words[(word + 1) % BITS] << ((32 - shift) & 31);
-      out[i] = metal::fma(float(code & ((1u << BITS) - 1u)), span.scale, span.bias);
-    }
-    return Eight<T>::of(out);
+    return Eight<T>::of_codes(integer_codes<BITS>(span.words, j, span.scale, span.bias));
   }
 };
 

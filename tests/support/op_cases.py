@@ -28,6 +28,7 @@ FORMATS = [
     *BLOCK_FORMATS.values(),
     *(Dense(dtype) for dtype in (F32, BF16, F16)),
     *(FP4, FP8, Affine(2, 32, F16), Affine(3, 64, BF16), Affine(8, 128, F32)),
+    *(Affine(4, 64, BF16), Affine(5, 32, BF16), Affine(6, 64, F16)),
 ]
 
 
