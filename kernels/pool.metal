@@ -1,22 +1,20 @@
-// V4.1's pooling; see ops/pool.py. A SIMD group pools one group, or fills one slot of the next
-// ring.
+// V4.1's pooling; see ops/pool.py. A threadgroup is a single SIMD group. It pools one group of
+// tokens, or fills one slot of the next ring.
 
 #include "include/open_groups.h"
 
 // ---- kernel body ----
 const int lane = thread_index_in_simdgroup;
-const int item = threadgroup_position_in_grid.x * SIMDS + simdgroup_index_in_threadgroup;
+const int item = threadgroup_position_in_grid.x;
 const size_t b = threadgroup_position_in_grid.y;
 const int tokens = values_shape[1], offset = cursor[2 * b];
-const int groups = numbers_shape[1], slot = item - groups;
+const int groups = int(threadgroups_per_grid.x) - SLOTS, slot = item - groups;
 if (slot >= 0) {
-  if (slot < SLOTS) {
-    dsv4::fill_slot<WIDTH, SLOTS>(values, gates, tokens, ring, next_ring, cursor, b, slot, lane);
-  }
+  dsv4::fill_slot<WIDTH, SLOTS>(values, gates, tokens, ring, next_ring, cursor, b, slot, lane);
   return;
 }
 
-const int first = numbers[b * groups + item] * RATIO;
+const int first = (offset / RATIO + item) * RATIO;
 for (int chunk = lane; chunk < WIDTH / 8; chunk += 32) {
   float x[RATIO][8], z[RATIO][8], v[8];
   UNROLL for (int i = 0; i < RATIO; ++i) {

@@ -29,7 +29,7 @@ if (simdgroup_index_in_threadgroup != 0) return;
 
 int mine = 0;
 if (HASHED) {
-  const int id = metal::min(metal::max(int(ids[token]), 0), guide_shape[0] - 1);
+  const int id = metal::min(metal::max(int(TOKEN_ID), 0), guide_shape[0] - 1);
   if (lane < USED) mine = int(guide[size_t(id) * USED + lane]);
 } else {
   uint held[HELD];

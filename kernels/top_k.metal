@@ -9,9 +9,16 @@ threadgroup uint tallies[2][2 * SIMDS];
 const int tid = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
 const int count = scores_shape[2], segment = threadgroup_position_in_grid.y;
-const size_t base = size_t(threadgroup_position_in_grid.x) * count;
-const size_t out =
-    (size_t(threadgroup_position_in_grid.x) * threadgroups_per_grid.y + segment) * KEPT;
+const size_t queries = threadgroups_per_grid.x, query = threadgroup_position_in_grid.x;
+const size_t base = query * count;
+
+// One kernel serves all rounds. Between them, an array holds all the scores and then their indices.
+const bool first_round = size_t(scores_shape[0]) * scores_shape[1] == queries;
+const bool last_round = threadgroups_per_grid.y == 1;
+const int kept = last_round ? K : PADDED;
+const device int* earlier = (const device int*)scores + (first_round ? 0 : queries * count) + base;
+device int* best = out + (query * threadgroups_per_grid.y + segment) * kept;
+device int* indices = best + (last_round ? 0 : queries * threadgroups_per_grid.y * kept);
 
 // Each thread takes a run of neighbours, so that thread order is row order.
 const int stop = metal::min(count, (segment + 1) * SEGMENT);
@@ -74,13 +81,13 @@ int tied = int(before >> 16), place = int(before & 0xffffu) + metal::min(tied, p
 UNROLL for (int j = 0; j < PER_THREAD; ++j) {
   const bool on_cut = ranks[j] == cut && cut != 0u;
   if (ranks[j] > cut || (on_cut && tied < places)) {
-    indices[out + place] = ROW_AT(first + j);
-    KEEP(out + place, as_type<float>((ranks[j] >> 31) ? ranks[j] ^ 0x80000000u : ~ranks[j]));
+    indices[place] = first_round ? first + j : earlier[first + j];
+    if (!last_round) best[place] = int((ranks[j] >> 31) ? ranks[j] ^ 0x80000000u : ~ranks[j]);
     ++place;
   }
   tied += on_cut ? 1 : 0;
 }
-for (int i = K - places + metal::min(int(all >> 16), places) + tid; i < KEPT; i += THREADS) {
-  indices[out + i] = -1;
-  KEEP(out + i, -INFINITY);
+for (int i = K - places + metal::min(int(all >> 16), places) + tid; i < kept; i += THREADS) {
+  indices[i] = -1;
+  if (!last_round) best[i] = as_type<int>(-INFINITY);
 }

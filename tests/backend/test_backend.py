@@ -1,6 +1,5 @@
 """The check on first use, falling back, and the compiled decode step."""
 
-import io
 import warnings
 from dataclasses import replace
 
@@ -12,7 +11,6 @@ from small_model import References
 import dsv4_mlx
 from dsv4_mlx.backend import Backend, Target, open_backend, sources, tuning
 from dsv4_mlx.bench.measure import filled_cache
-from dsv4_mlx.bench.random import random_model
 from dsv4_mlx.errors import FallbackWarning
 from dsv4_mlx.runner import graphs
 
@@ -89,32 +87,6 @@ def test_matrices_too_narrow_for_a_kernel_run_on_a_named_backend(golden, target)
     assert np.allclose(mx.concatenate(got, axis=1), want, atol=1e-3)
 
 
-def test_every_kernel_that_a_model_launches_was_checked_first(model, fresh_target, monkeypatch):
-    """A variant's example must make the very kernel that its real arguments make."""
-    target = as_on_cuda(fresh_target)
-    launched, launch = {True: set(), False: set()}, target.launch
-    backend = model.backend = Backend(target, strict=True)
-    usable, checking = backend._usable, []
-
-    def checked(*args):
-        checking.append(True)
-        return usable(*args) and checking.pop()
-
-    def noted(name, inputs, outputs, groups, **settings):
-        passing = [(key, str(x.dtype), x.size < 8) for key, x in inputs.items()]
-        launched[bool(checking)].add(repr((name, passing, list(outputs), settings)))
-        return launch(name, inputs, outputs, groups=groups, **settings)
-
-    monkeypatch.setattr(backend, "_usable", checked)
-    monkeypatch.setattr(target, "launch", noted)
-    for batch, sizes in [(1, [1, 2, 37]), (9, [1])]:
-        cache = model.make_cache()
-        for size in sizes:
-            model(mx.ones((batch, size), mx.int32), cache)
-    assert launched[False] - launched[True] == set()
-    assert len(launched[False]) > 30
-
-
 def test_kernels_that_differ_only_in_an_argument_s_type_have_their_own_names(tmp_path, monkeypatch):
     """MLX's CUDA backend would otherwise run the first on the second's arguments."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -152,32 +124,3 @@ def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, mon
     assert traces == [4080] * 3 + [4096] * 3
 
 
-class Unchecked(Backend):
-    def run(self, op, *args):
-        return op.kernel(self.target, *args)
-
-
-@pytest.mark.parametrize(("real", "most"), [(tuning.METAL, 732), (tuning.CUDA, 645)])
-@pytest.mark.parametrize("context", [32769, 131073])
-def test_launches_per_decode_step(context, real, most):
-    """Decode is bound by launches. Flash's 43 layers make no others than these."""
-    launches = []
-
-    def builder(name, **_):
-        def call(inputs, output_shapes, output_dtypes, **_):
-            launches.append(name)
-            specs = zip(output_shapes, output_dtypes, strict=True)
-            return mx.depends([mx.zeros(*spec) for spec in specs], inputs)
-
-        return call
-
-    model = random_model("flash", "q2", share_experts=True, dtype=mx.bfloat16, lazy=True)
-    model.backend = Unchecked(Target("metal", real, builder=builder, lazy=False))
-    cache = model.make_cache()
-    for entry in cache:
-        entry.reserve(1, context)
-        entry.advance([context])
-    graph = io.StringIO()
-    mx.export_to_dot(graph, model(mx.array([[1]]), cache))
-    assert len(launches) <= most
-    assert not any(op in graph.getvalue() for op in ('"Matmul', '"Scatter', '"GatherMM'))

@@ -51,7 +51,7 @@ def test_top_k_is_exact_and_prefers_early_rows(k, count, target):
     for row, line in enumerate(scores[0]):
         best = np.argsort(-line, kind="stable")[: min(k, np.isfinite(line).sum())]
         want[0, row, : len(best)] = np.sort(best)
-    op = TopK(k, rounds=count > SEGMENT)
+    op = TopK(k)
     assert np.array_equal(op.reference(mx.array(scores)), want)
     assert np.array_equal(op.kernel(target, mx.array(scores)), want)
 

@@ -86,10 +86,11 @@ CACHE_OPS = [
     IndexScores(PlainRows(128, F32), 5, 4),
 ]
 CHOICE_OPS = [
-    *(TopK(k, rounds) for k, rounds in [(5, True), (512, False), (1024, False), (1024, True)]),
+    *map(TopK, (5, 512, 1024)),
     ByExpert(16),
     ByExpert(64),
-    Route(256, 6, False, 1.5, few=True),
+    Route(256, 6, True, 1.5, few=True),
+    Route(256, 6, False, 1.5, few=False),
     Route(384, 6, False, 2.5, few=False),
     Route(20, 6, True, 1.5, few=False),
     Route(384, 6, False, 1.5, few=False, varied=True),

@@ -12,10 +12,8 @@ import mlx.core as mx
 from ..backend import Backend, Op, Target
 from ..backend.tuning import Tuning
 from ..models import Model
+from ..ops.small_inputs import DEVICE_FROM
 from .measure import filled_cache
-
-_DEVICE_FROM = 8
-"""MLX passes an input with fewer elements in Metal's `constant` address space."""
 
 
 class Argument(NamedTuple):
@@ -41,8 +39,6 @@ class DryRun(Backend):
     def __init__(self, platform: Literal["metal", "cuda"], tuning: Tuning) -> None:
         super().__init__(Target(platform, tuning, builder=self._build, lazy=False))
         self.launches: list[tuple[Op, Kernel]] = []
-        self.outputs: list[mx.array] = []
-        """Of those launches. Each depends on its launch's inputs, so the graph stays whole."""
 
     def run(self, op: Op, *args: Any) -> Any:
         assert self.target is not None
@@ -51,10 +47,15 @@ class DryRun(Backend):
 
     def read(self, model: Model, batch: int, tokens: int, context: int) -> mx.array:
         """The lazy logits of so many tokens after `context` others. `launches` starts afresh."""
-        model.backend, self.launches, self.outputs = self, [], []
+        model.backend, self.launches = self, []
         with _never_evaluating():
             cache = filled_cache(model, context, batch) if context else model.make_cache()
-            return model(mx.ones((batch, tokens), mx.int32), cache)
+            for entry in cache:
+                for name, x in entry.arrays.items():
+                    entry.arrays[name] = stand_in(x.shape, x.dtype)
+            logits = model(mx.ones((batch, tokens), mx.int32), cache)
+            model.catch_up(cache)
+        return logits
 
     def _build(
         self, name: str, input_names: list[str], output_names: list[str], source: str, header: str
@@ -67,17 +68,20 @@ class DryRun(Backend):
             **_: Any,
         ) -> list[mx.array]:
             reads = (
-                Argument(key, x.dtype, x.size < _DEVICE_FROM)
+                Argument(key, x.dtype, x.size < DEVICE_FROM)
                 for key, x in zip(input_names, inputs, strict=True)
             )
             writes = map(Argument, output_names, output_dtypes)
             kernel = Kernel(name, header, source, tuple(template), tuple(reads), tuple(writes))
-            outputs = list(mx.depends(list(map(mx.zeros, output_shapes, output_dtypes)), inputs))
             self.launches.append((self._op, kernel))
-            self.outputs += outputs
-            return outputs
+            return list(mx.depends(list(map(stand_in, output_shapes, output_dtypes)), inputs))
 
         return launch
+
+
+def stand_in(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """Zeros that add nothing to a graph but a view of one number."""
+    return mx.as_strided(mx.array([0], dtype), shape, [0] * len(shape))
 
 
 @contextmanager

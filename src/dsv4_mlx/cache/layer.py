@@ -13,7 +13,7 @@ from ..ops.index_queries import IndexQueries
 from ..ops.index_scores import IndexScores, whole_blocks
 from ..ops.pack import PackRows
 from ..ops.shortlist import Candidates, Shortlist, rows_at
-from ..ops.top_k import SEGMENT, TopK
+from ..ops.top_k import TopK
 from ..ops.window import WindowRows
 from . import rings
 from .entry import BaseLayerCache
@@ -121,11 +121,11 @@ class LayerCache(BaseLayerCache):
             at = slice(start, start + block)
             only = [within.numbers[:, at]] if within else []
             scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count, *only)
-            places = run(TopK(k, rounds=count > SEGMENT), scores)
+            places = run(TopK(k), scores)
             indices.append(rows_at(only[0], within.size, places) if within else places)
             if shortlist:
                 merits = shortlist.merits(scores, cursor, ratio)
-                best.append(run(TopK(shortlist.blocks, merits.shape[2] > SEGMENT), merits))
+                best.append(run(TopK(shortlist.blocks), merits))
         blocks = Candidates(mx.concatenate(best, axis=1), shortlist.size) if shortlist else None
         return mx.concatenate(indices, axis=1), blocks
 

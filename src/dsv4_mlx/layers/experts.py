@@ -49,7 +49,7 @@ class Router(nn.Module):
         """
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
         (logits,) = ops.project(backend, x, [matrix], [mx.float32])
-        op = self.settings(few=ids.size < 8, varied=visual is not None)
+        op = self.settings(few="tid2eid" in self and ids.size < 8, varied=visual is not None)
         guide = self.tid2eid if op.hashed else self.bias
         if visual is not None:
             guide = mx.where(visual[..., None], self.bias_vl, guide)

@@ -22,6 +22,7 @@ from ..formats.rows import RowFormat
 from .cursor import RING_SLACK, look_back, positions, take_rows
 from .examples import ragged_cursor, random_cos_sin
 from .rope import rms, rotate
+from .small_inputs import in_device_space
 
 _ROWS_PER_PASS = 32
 _MAX_PARTS = 32
@@ -162,7 +163,7 @@ class Attend(Op):
         inputs["compressed"] = view.ring if view.compressed is None else view.compressed
         inputs["cursor"] = cursor
         if view.indices is not None:
-            inputs["indices"] = view.indices
+            inputs["indices"] = in_device_space(view.indices)
         # A part is `width` weighted sums, then its largest score and its sum of weights, padded.
         partial = ((batch, tokens, heads, parts, width + 8), mx.float32)
         (out,) = target.launch(

@@ -21,6 +21,7 @@ from ..formats.rows import RowFormat
 from .cursor import positions
 from .examples import ragged_cursor
 from .shortlist import rows_at
+from .small_inputs import in_device_space
 
 _SIMDS = 4
 KEY_BLOCK = 32 * _SIMDS
@@ -98,7 +99,7 @@ class IndexScores(Op):
         listed = "(n < blocks_shape[2] ? blocks[(b * tokens + start) * blocks_shape[2] + n] : -1)"
         return target.launch(
             "index_scores",
-            inputs if blocks is None else inputs | {"blocks": blocks},
+            inputs if blocks is None else inputs | {"blocks": in_device_space(blocks)},
             {"scores": ((batch, tokens, count), mx.float32)},
             groups=(count // KEY_BLOCK, -(-tokens // sharing), batch),
             simds=_SIMDS,

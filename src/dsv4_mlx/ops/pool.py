@@ -19,8 +19,6 @@ from ..backend import Size, Target
 from .compress import Pooling
 from .cursor import advance
 
-_SIMDS = 4
-
 
 @dataclass(frozen=True)
 class Pool(Pooling):
@@ -48,10 +46,10 @@ class Pool(Pooling):
             return mx.zeros((batch, 0, width), dtype), self.wait(target, inputs)
         pooled, ring = target.launch(
             "pool",
-            inputs | {"numbers": numbers},
+            inputs,
             {"pooled": ((batch, groups, width), dtype), "next_ring": (ring.shape, ring.dtype)},
-            groups=(-(-(groups + ring.shape[1]) // _SIMDS), batch, 1),
-            simds=_SIMDS,
+            groups=(groups + ring.shape[1], batch, 1),
+            simds=1,
             template={"T": dtype, "WIDTH": width, "RATIO": self.ratio, "SLOTS": ring.shape[1]},
         )
         return pooled, ring

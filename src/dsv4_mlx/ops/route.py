@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..formats.draw import Draw
+from .small_inputs import DEVICE_FROM, in_device_space
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Route(Op):
     hashed: bool
     scale: float
     few: bool
-    """Whether there are under 8 tokens, whose ids Metal then passes in another address space."""
+    """Whether it is `hashed` and there are under 8 token ids; see `small_inputs`."""
     varied: bool = False
 
     def reference(
@@ -45,9 +46,11 @@ class Route(Op):
         self, target: Target, logits: mx.array, guide: mx.array, ids: mx.array
     ) -> list[mx.array]:
         shape = (*ids.shape, self.used)
+        inputs = {"logits": in_device_space(logits)}
+        inputs |= {"guide": guide, "ids": ids} if self.hashed else {"guide": in_device_space(guide)}
         return target.launch(
             "route",
-            {"logits": logits, "guide": guide, "ids": ids},
+            inputs,
             {"chosen": (shape, mx.int32), "weights": (shape, mx.float32)},
             groups=(ids.size, 1, 1),
             simds=min(-(-self.experts // 32), 8),
@@ -57,14 +60,14 @@ class Route(Op):
                 "HASHED": self.hashed,
                 "VARIED": self.varied,
             },
-            defines={"SCALE": self.scale},
+            defines={"SCALE": self.scale, "TOKEN_ID": "ids[token]" if self.hashed else "0"},
         )
 
     def unsupported(self) -> str | None:
         return None if self.used <= 32 else "num_experts_per_tok is over 32"
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, tokens = Draw(), 1 if self.few else max(size.batch * size.tokens, 8)
+        draw, tokens = Draw(), 1 if self.few else max(size.batch * size.tokens, DEVICE_FROM)
         table = draw.choices(self.used, self.experts, 50)
         guide = (
             table if self.hashed else draw.normal(*[tokens] * self.varied, self.experts, std=0.2)

@@ -15,6 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.op import CHECK_SIZE
 from ..backend.targets import SIMD
 from ..formats.draw import Draw
 
@@ -27,8 +28,6 @@ SEGMENT = _SIMDS * SIMD * _PER_THREAD
 @dataclass(frozen=True)
 class TopK(Op):
     k: int
-    rounds: bool
-    """Whether there are more than `SEGMENT` scores."""
 
     def reference(self, scores: mx.array) -> mx.array:
         scores, count = mx.stop_gradient(scores), scores.shape[-1]
@@ -42,37 +41,33 @@ class TopK(Op):
 
     def kernel(self, target: Target, scores: mx.array) -> mx.array:
         batch, tokens, _ = scores.shape
-        inputs = {"scores": scores}
+        # Between rounds, lists are padded so that four scores can be loaded at once.
+        padded = -(-self.k // 4) * 4
         while True:
-            segments = -(-inputs["scores"].shape[-1] // SEGMENT)
-            # Between rounds, lists are padded so that four scores can be loaded at once.
-            kept = self.k if segments == 1 else -(-self.k // 4) * 4
-            shape = (batch, tokens, segments * kept)
-            outputs = {"indices": (shape, mx.int32)}
-            if segments > 1:
-                outputs["best"] = (shape, mx.float32)
-            indices, *best = target.launch(
+            segments = -(-scores.shape[-1] // SEGMENT)
+            last = segments == 1
+            # Any other round gives the bits of each segment's best scores, then their indices.
+            shape = (batch, tokens, self.k) if last else (2 * batch, tokens, segments * padded)
+            (out,) = target.launch(
                 "top_k",
-                inputs,
-                outputs,
+                {"scores": scores},
+                {"out": (shape, mx.int32)},
                 groups=(batch * tokens, segments, 1),
                 simds=_SIMDS,
-                template={"K": self.k, "KEPT": kept, "PER_THREAD": _PER_THREAD},
-                defines={
-                    "ROW_AT(i)": "numbers[base + (i)]" if "numbers" in inputs else "(i)",
-                    "KEEP(at, score)": "best[at] = score" if segments > 1 else "",
-                },
+                template={"K": self.k, "PADDED": padded, "PER_THREAD": _PER_THREAD},
             )
-            if not best:
-                return indices
-            inputs = {"scores": best[0], "numbers": indices}
+            if last:
+                return out
+            scores = out.view(mx.float32)
 
     def unsupported(self) -> str | None:
         return None if self.k <= SEGMENT // 4 else f"index_topk is over {SEGMENT // 4}"
 
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, count = Draw(), max(size.context // 16 * 4, self.k // 2 * 4 + 12)
-        count = max(count, SEGMENT + 12) if self.rounds else min(count, SEGMENT)
+        if size == CHECK_SIZE:
+            # Two rounds take every branch of the kernel.
+            count = SEGMENT + 12
         shape = (size.batch, size.tokens, count)
         tied = mx.round(draw.normal(*shape) * 64) / 64
         visible = mx.maximum(mx.array(count) >> mx.arange(size.tokens) % 12, 1)[:, None] - 1
