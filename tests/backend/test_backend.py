@@ -122,5 +122,3 @@ def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, mon
         model.backend = compiling
         assert np.allclose(model(mx.array([[token]]), got), expected, atol=1e-3)
     assert traces == [4080] * 3 + [4096] * 3
-
-

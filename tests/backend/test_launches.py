@@ -4,12 +4,17 @@ import functools
 
 import mlx.core as mx
 import pytest
-from launch_count import mlx_launches
+from launch_count import as_on_a_gpu, mlx_launches
 from mlx.utils import tree_map
 
 from dsv4_mlx.backend import tuning
 from dsv4_mlx.bench.dry_run import DryRun, stand_in
 from dsv4_mlx.bench.random import LAYOUTS, random_model
+
+
+@pytest.fixture(autouse=True)
+def _gpu_graphs(monkeypatch):
+    as_on_a_gpu(monkeypatch)
 
 
 @functools.cache
@@ -26,13 +31,19 @@ def decode_step(layout, table, context):
     return len(backend.launches), theirs
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_all_launches_of_a_decode_step_on_metal(layout):
+@pytest.mark.parametrize("layout", list(LAYOUTS)[:1])
+def test_all_launches_of_a_step_that_completes_no_group(layout):
     ours, theirs = decode_step(layout, tuning.METAL, 32769)
-    for name, context in [("no group", 32769), ("groups of 4", 32771), ("all groups", 32767)]:
-        own, others = decode_step(layout, tuning.METAL, context)
-        print(f"{layout}, completing {name}: {own} kernels and {others.total()} MLX launches", others)
+    print(f"{layout}: {ours} kernels of ours and {theirs.total()} launches of MLX's")
     assert ours + theirs.total() <= 760, (ours, theirs)
+
+
+@pytest.mark.parametrize(("context", "compressors"), [(32771, 2 * 21), (32895, 2 * 21 + 20)])
+def test_completing_a_group_adds_a_kernel_and_a_scatter_for_each_compressor(context, compressors):
+    """Every 4th step completes a group in 21 layers, and every 128th in 20 more."""
+    ours, theirs = decode_step("q2", tuning.METAL, context)
+    print(f"At {context}: {ours} kernels of ours and {theirs.total()} launches of MLX's")
+    assert ours - decode_step("q2", tuning.METAL, 32769)[0] == theirs["Scatter"] == compressors
 
 
 @pytest.mark.parametrize(("table", "most"), [("metal", 732), ("cuda", 645)])

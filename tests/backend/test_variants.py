@@ -38,7 +38,7 @@ MODELS = {
     "flash-2bit": lazy(SHORT_FLASH, "mlx-2bit"),
     "v41": lazy(SHORT_V41, "release"),
     "narrow": lazy(NARROW_V41, "q2"),
-    "demo": lambda: dsv4_mlx.load_model("demo", backend="reference"),
+    "demo": lambda: dsv4_mlx.load_model(backend="reference"),
 }
 TOKENS = [*range(1, 10), 31, 32, 100, 300, 2048]
 # The next token completes no group, a small one, or all. The last context takes three top-k rounds.

@@ -1,7 +1,5 @@
 """Every kernel against its reference."""
 
-import re
-
 import mlx.core as mx
 import numpy as np
 import op_cases
@@ -13,31 +11,25 @@ from dsv4_mlx.formats.rows import PlainRows
 from dsv4_mlx.ops import attend
 from dsv4_mlx.ops.attend import Attend
 from dsv4_mlx.ops.cursor import make_cursor
+from dsv4_mlx.ops.hyper_mix import HyperMix
 from dsv4_mlx.ops.index_scores import IndexScores
+from dsv4_mlx.ops.route import Route
 from dsv4_mlx.ops.top_k import SEGMENT, TopK
 
 F32 = mx.float32
 
 
-def limit(op):
-    """Far tighter in float32 than the check on first use, which must allow for TF32."""
-    text = repr(op)
-    rounds = re.match(r"(WindowRows|Compress|PackRows|IndexQueries)\(\w+=\w*Fp", text)
-    wide = getattr(op, "dtype", mx.bfloat16) == F32 or "bfloat16" not in text
-    return 1e-5 if wide and not rounds else op.tolerance / 2
-
-
 @pytest.mark.parametrize("op", op_cases.ALL, ids=op_cases.label)
 def test_kernel_matches_reference(op, target):
-    assert op.check(target) <= limit(op)
+    assert op.check(target) <= op_cases.ALL[op]
 
 
 @pytest.mark.parametrize("size", [(1, 1, 0), (1, 1, 127), (3, 2, 3), (1, 161, 7)], ids=str)
 @pytest.mark.parametrize(
-    "op", op_cases.cache_ops(F32) + op_cases.shared_cache_ops(F32), ids=op_cases.label
+    "op", op_cases.cache_ops(F32) | op_cases.shared_cache_ops(F32), ids=op_cases.label
 )
 def test_edges_of_the_window_and_of_the_groups(op, size, target):
-    assert op.check(target, Size(*size)) <= limit(op)
+    assert op.check(target, Size(*size)) <= op_cases.ALL[op]
 
 
 @pytest.mark.parametrize("k", [512, 1024])
@@ -54,6 +46,20 @@ def test_top_k_is_exact_and_prefers_early_rows(k, count, target):
     op = TopK(k)
     assert np.array_equal(op.reference(mx.array(scores)), want)
     assert np.array_equal(op.kernel(target, mx.array(scores)), want)
+
+
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [
+        (HyperMix(F32, F32, 4, 128, 0, 1e-6, 1e-6), Size(1, 1, 0)),
+        (Attend(PlainRows(128, F32), 8, 128, 4, 5, 1e-6, split=True), Size(1, 1, 90)),
+        (IndexScores(PlainRows(128, F32), 8, 1, block=32), Size(1, 1, 90)),
+        (Route(7, 2, False, 1.5, few=True), Size(1, 1, 0)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_inputs_of_under_8_elements_are_padded_without_changing_the_result(op, size, target):
+    assert op.check(target, size) <= op_cases.ROUNDING[F32]
 
 
 def test_attention_never_reads_a_row_that_it_cannot_see(target):

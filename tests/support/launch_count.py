@@ -10,6 +10,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from dsv4_mlx.bench.dry_run import stand_in
+
 # These give their input's buffer another shape, other strides or another type, and launch nothing.
 # Each is applied here to a NumPy array without data, to see whether the result is contiguous.
 VIEWS = {
@@ -22,7 +24,24 @@ VIEWS = {
     "StopGradient": lambda x, *_: x,
 }
 # These are views of a contiguous input. Of any other they are counted as a copy.
-VIEWS_IF_CONTIGUOUS = {"Reshape", "Flatten", "Unflatten", "View", "Contiguous"}
+VIEWS_IF_CONTIGUOUS = {"Reshape", "Flatten", "Unflatten", "View"}
+
+
+def as_on_a_gpu(monkeypatch):
+    """Replace the two MLX calls whose graphs here are not the ones that a GPU would run."""
+
+    def copy_if_strided(x):
+        # MLX cannot export `contiguous`. A kernel's stand-in is counted in the same way.
+        return mx.depends(stand_in(x.shape, x.dtype), [x])
+
+    def dequantize_at_once(*planes, **options):
+        # It is one kernel on a GPU, and dozens of primitives on the CPU.
+        out = dequantize(*planes, **options)
+        return mx.abs(mx.depends(stand_in(out.shape, out.dtype), list(planes)))
+
+    dequantize = mx.dequantize
+    monkeypatch.setattr(mx, "contiguous", copy_if_strided)
+    monkeypatch.setattr(mx, "dequantize", dequantize_at_once)
 
 
 def contiguous(shape):

@@ -1,4 +1,4 @@
-"""Variants of every op, chosen for the edges of their tiles and groups."""
+"""Variants of every op, chosen for the edges of their tiles and groups, each with its limit."""
 
 import mlx.core as mx
 
@@ -32,69 +32,78 @@ FORMATS = [
 ]
 
 
+# The largest relative error of each case. They are tighter than the first-use check's, which must
+# allow for TF32 in the references.
+EXACT = 0.0
+ROUNDING = {F32: 1e-5, BF16: 5e-3}
+"""By the type of the activations."""
+# A value between two codes may be quantised to either.
+FP8_TIES, FP4_TIES = 5e-3, 2.5e-2
+
+
 def cache_ops(dtype):
-    rows, keys = Fp8Rows(512, dtype), Fp4Keys(128, dtype)
-    return [
-        WindowRows(rows, 144, EPS),
-        WindowRows(rows, 144, EPS, ((24, 2, 1024), (23, 2, 256))),
-        Compress(rows, 4, True, EPS),
-        Compress(rows, 4, True, EPS, closes=False),
-        Compress(rows, 128, False, EPS),
-        Compress(keys, 4, True, EPS),
-        IndexQueries(keys, 32),
-        IndexScores(keys, 32, 4),
-        Attend(rows, 8, 128, 0, 0, EPS, split=False),
-        Attend(rows, 8, 128, 128, 0, EPS, split=True),
-        Attend(rows, 8, 128, 4, 24, EPS, split=True),
-        Attend(rows, 32, 128, 4, 70, EPS, split=False),
-        HyperMix(dtype, F32, 4, 256, 20, EPS, EPS),
-        HyperMix(dtype, F16, 4, 2176, 0, EPS, EPS),
-    ]
+    rows, keys, limit = Fp8Rows(512, dtype), Fp4Keys(128, dtype), ROUNDING[dtype]
+    return {
+        WindowRows(rows, 144, EPS): FP8_TIES,
+        WindowRows(rows, 144, EPS, ((24, 2, 1024), (23, 2, 256))): FP8_TIES,
+        Compress(rows, 4, True, EPS): FP8_TIES,
+        Compress(rows, 4, True, EPS, closes=False): EXACT,
+        Compress(rows, 128, False, EPS): FP8_TIES,
+        Compress(keys, 4, True, EPS): FP4_TIES,
+        IndexQueries(keys, 32): 5e-3,
+        IndexScores(keys, 32, 4): limit,
+        Attend(rows, 8, 128, 0, 0, EPS, split=False): limit,
+        Attend(rows, 8, 128, 128, 0, EPS, split=True): limit,
+        Attend(rows, 8, 128, 4, 24, EPS, split=True): limit,
+        Attend(rows, 32, 128, 4, 70, EPS, split=False): limit,
+        HyperMix(dtype, F32, 4, 256, 20, EPS, EPS): limit,
+        HyperMix(dtype, F16, 4, 2176, 0, EPS, EPS): limit,
+    }
 
 
 def shared_cache_ops(dtype):
     window, rows, keys = WholeFp8Rows(512, dtype), Fp4Rows(512, dtype), BareFp4Keys(128, dtype)
-    return [
-        WindowRows(window, 144, 1e-20),
-        Pool(rows, 2, False, 1e-20),
-        PackRows(rows, 1e-20),
-        PackRows(keys, 1e-20),
-        IndexQueries(keys, 32),
-        IndexScores(keys, 32, 1, block=8),
-        Attend(window, 8, 128, 2, 40, None, split=True, pooled=rows),
-        Attend(window, 32, 128, 1, 70, None, split=False, pooled=rows, ringless=True),
-        HyperMix(dtype, F32, 4, 256, 20, EPS, 1e-20, lagged=True),
-    ]
+    limit = ROUNDING[dtype]
+    return {
+        WindowRows(window, 144, 1e-20): FP8_TIES,
+        Pool(rows, 2, False, 1e-20): limit,
+        PackRows(rows, 1e-20): FP4_TIES,
+        PackRows(keys, 1e-20): FP4_TIES,
+        IndexQueries(keys, 32): 5e-3,
+        IndexScores(keys, 32, 1, block=8): limit,
+        Attend(window, 8, 128, 2, 40, None, split=True, pooled=rows): limit,
+        Attend(window, 32, 128, 1, 70, None, split=False, pooled=rows, ringless=True): limit,
+        HyperMix(dtype, F32, 4, 256, 20, EPS, 1e-20, lagged=True): limit,
+    }
 
 
-CACHE_OPS = [
-    *shared_cache_ops(F32),
-    *shared_cache_ops(BF16),
-    WindowRows(WholeFp8Rows(192, BF16), 48, EPS),
-    IndexScores(PlainRows(128, F32), 8, 2, block=3),
-    HyperMix(F32, F32, 4, 128, 20, EPS, EPS, whole=True),
-    HyperMix(BF16, F16, 4, 4224, 20, EPS, 1e-20, lagged=True, whole=True),
-    HyperMix(F32, F16, 4, 384, 0, EPS, EPS, whole=True),
-    EngramGate(F32, 4, 2176, 1e-20),
-    EngramGate(BF16, 3, 256, 1e-20),
-    *cache_ops(F32),
-    *cache_ops(BF16),
-    WindowRows(PlainRows(192, BF16), 48, EPS),
-    Compress(Fp8Rows(128, BF16), 128, False, EPS),
-    Attend(PlainRows(192, F32), 3, 20, 4, 5, EPS, split=True),
-    IndexQueries(PlainRows(128, F32), 5),
-    IndexScores(PlainRows(128, F32), 5, 4),
-]
-CHOICE_OPS = [
-    *map(TopK, (5, 512, 1024)),
-    ByExpert(16),
-    ByExpert(64),
-    Route(256, 6, True, 1.5, few=True),
-    Route(256, 6, False, 1.5, few=False),
-    Route(384, 6, False, 2.5, few=False),
-    Route(20, 6, True, 1.5, few=False),
-    Route(384, 6, False, 1.5, few=False, varied=True),
-]
+CACHE_OPS = {
+    **shared_cache_ops(F32),
+    **shared_cache_ops(BF16),
+    WindowRows(WholeFp8Rows(192, BF16), 48, EPS): FP8_TIES,
+    IndexScores(PlainRows(128, F32), 8, 2, block=3): ROUNDING[F32],
+    HyperMix(F32, F32, 4, 128, 20, EPS, EPS, whole=True): ROUNDING[F32],
+    HyperMix(BF16, F16, 4, 4224, 20, EPS, 1e-20, lagged=True, whole=True): ROUNDING[BF16],
+    HyperMix(F32, F16, 4, 384, 0, EPS, EPS, whole=True): ROUNDING[F32],
+    EngramGate(F32, 4, 2176, 1e-20): ROUNDING[F32],
+    EngramGate(BF16, 3, 256, 1e-20): ROUNDING[BF16],
+    **cache_ops(F32),
+    **cache_ops(BF16),
+    WindowRows(PlainRows(192, BF16), 48, EPS): ROUNDING[BF16],
+    Compress(Fp8Rows(128, BF16), 128, False, EPS): FP8_TIES,
+    Attend(PlainRows(192, F32), 3, 20, 4, 5, EPS, split=True): ROUNDING[F32],
+    IndexQueries(PlainRows(128, F32), 5): ROUNDING[F32],
+    IndexScores(PlainRows(128, F32), 5, 4): ROUNDING[F32],
+}
+CHOICE_OPS = {
+    **{TopK(k): EXACT for k in (5, 512, 1024)},
+    **{ByExpert(size): EXACT for size in (16, 64)},
+    Route(256, 6, True, 1.5, few=True): ROUNDING[F32],
+    Route(256, 6, False, 1.5, few=False): ROUNDING[F32],
+    Route(384, 6, False, 2.5, few=False): ROUNDING[F32],
+    Route(20, 6, True, 1.5, few=False): ROUNDING[F32],
+    Route(384, 6, False, 1.5, few=False, varied=True): ROUNDING[F32],
+}
 MATRIX_OPS = [
     *(Dequantize(format, F32, 512) for format in FORMATS[len(BLOCK_FORMATS) :]),
     MatVec(tuple(FORMATS[2:8]), (F32,) * 6, F32, 768, 1),
@@ -109,7 +118,7 @@ MATRIX_OPS = [
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
     FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
 ]
-ALL = CACHE_OPS + CHOICE_OPS + MATRIX_OPS
+ALL = CACHE_OPS | CHOICE_OPS | {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
 
 
 def label(op):

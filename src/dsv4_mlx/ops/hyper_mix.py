@@ -25,6 +25,7 @@ from ..backend import Op, Size, Target
 from ..formats.draw import Draw
 from ..formats.matrix import KERNEL_TYPES
 from .rope import rms
+from .small_inputs import in_device_space
 
 _COLUMNS = 128
 _TOKENS = 8
@@ -148,7 +149,7 @@ class HyperMix(Op):
             simds=8,
             template=sizes | {"TOKENS": _TOKENS},
         )
-        to_read |= {"values": values, "partials": partials}
+        to_read |= {"values": values, "partials": in_device_space(partials)}
         to_read |= {"earlier": streams.mix} if self.lagged else {}
         return values, *launch("hyper_read", to_read, read, groups=groups, simds=8)
 
