@@ -31,5 +31,4 @@ def test_prefill_then_decode(name, tmp_path):
     got = np.concatenate([np.array(model(part, cache)[0]) for part in parts])[golden["positions"]]
 
     errors = np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
-    assert np.median(errors) <= 1e-3
-    assert np.percentile(errors, 90) <= 5e-3
+    assert errors.max() <= 1e-4

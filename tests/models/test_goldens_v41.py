@@ -1,8 +1,10 @@
 """V4.1 against a PyTorch transcription of DeepSeek's reference code, on seeded tiny checkpoints.
 
 The error at a position is `norm(got - want) / norm(want)`. Each limit holds for the prompt's
-positions, and again for those that were decoded. With round trips on, one flipped rounding changes
-later picks, so the long cases are then held loosely, and many short sequences tightly.
+positions, and again for those that were decoded. Without round trips (the model's rounding of its
+cache to FP8 and FP4), every position is held to the limit. With them, one value that rounds the
+other way changes later top-k choices, so long sequences are held to loose percentiles, and many
+short ones to a tight median.
 """
 
 import hashlib
@@ -20,12 +22,17 @@ from dsv4_mlx.models.v41.vision import embed_image
 from dsv4_mlx.text.images import read_image
 
 # By whether round trips are on: the limit at each percentile of the errors.
-LIMITS = {False: {50: 1e-4, 90: 1e-3}, True: {50: 0.2}}
+LIMITS = {False: {100: 1e-4}, True: {25: 0.025, 50: 0.05}}
 RUNS = pytest.mark.parametrize("round_trips", [False, True], ids=["unrounded", "rounded"])
 
 
 def errors(got, want):
     return np.linalg.norm(np.array(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+@pytest.fixture(params=["reference", "kernels"])
+def backend(request):
+    return Backend() if request.param == "reference" else request.getfixturevalue("kernels")
 
 
 def load(case, round_trips=False, backend=None):
@@ -57,11 +64,9 @@ def test_the_checkpoints_are_those_the_logits_came_from(golden, name):
 
 
 @RUNS
-@pytest.mark.parametrize("backend", ["reference", "kernels"])
-def test_text(golden, backend, round_trips, request, record_property):
+def test_text(golden, backend, round_trips, record_property):
     case = golden("v41-text")
-    kernels = request.getfixturevalue("kernels") if backend == "kernels" else None
-    model = load(case, round_trips, kernels)
+    model = load(case, round_trips, backend)
     check(model, model.make_cache(), case.arrays, LIMITS[round_trips], record_property)
 
 
@@ -86,10 +91,20 @@ def test_image_embeddings(golden):
     assert errors(rows[:, :-1].flatten(0, 1), want).max() <= 2e-5
 
 
-def test_rounding(golden, record_property):
+@pytest.mark.parametrize("name", ["v41-text", "v41-image"])
+def test_the_rounded_limits_would_catch_a_model_that_does_not_round(golden, name):
+    arrays = golden(name).arrays
+    error = errors(arrays["logits_unrounded"], arrays["logits"])
+    prompt = arrays["positions"] < arrays["prefill"]
+    for percentile, limit in LIMITS[True].items():
+        assert np.percentile(error[prompt], percentile) > limit
+        assert np.percentile(error[~prompt], percentile) > limit
+
+
+def test_rounding(golden, backend, record_property):
     case = golden("v41-rounding")
-    model = load(case, round_trips=True)
-    check(model, model.make_cache(), case.arrays, {50: 4e-3}, record_property)
+    model = load(case, round_trips=True, backend=backend)
+    check(model, model.make_cache(), case.arrays, {50: 1e-4}, record_property)
 
 
 @pytest.mark.parametrize("name", ["v41-text", "v41-image"])
