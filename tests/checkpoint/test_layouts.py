@@ -106,7 +106,7 @@ def test_loading_needs_little_more_than_the_weights(folder):
 
 
 def test_large_tensors_are_read_in_pieces(folder, model, monkeypatch):
-    monkeypatch.setattr(reading, "_PIECE", 10_000)
+    monkeypatch.setattr(reading, "_CHUNK_BYTES", 10_000)
     assert tiny.same_parameters(dsv4_mlx.load_model(folder), model)
 
 

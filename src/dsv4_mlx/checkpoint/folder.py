@@ -1,4 +1,4 @@
-"""The files of a checkpoint, and the ways in which a download leaves them unusable."""
+"""Opens a checkpoint's files, with errors for missing, truncated and Git LFS pointer files."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
 
 
 def parts_of(name: str) -> list[str]:
-    """Every file of the set that `x-00002-of-00003.y` belongs to; any other name stands alone."""
+    """All three shards' names, given `x-00002-of-00003.y`. Any other name gives only itself."""
     match = _NUMBERED.fullmatch(name)
     if match is None or not 1 <= int(match[2]) <= int(match[3]):
         return [name]

@@ -1,4 +1,4 @@
-"""Parses the header of one GGUF file. No count in it is trusted before it has been bounded."""
+"""Parses the header of one GGUF file. Every count is checked against a limit before it is used."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _TYPES = ("F32", "F16", "BF16", "I8", "I32", "I64", *GGUF_FORMATS)
 
-# A file's size bounds nothing when it is 100 GB. These are many times what real headers hold.
+# The size of a 100 GB file is no useful limit, so these are fixed, far above any real header's.
 _MAX_HEADER = 64 << 20
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 20
@@ -23,8 +23,8 @@ _MAX_NAME = 1 << 10
 _READ_AHEAD = 1 << 20
 
 
-class Listed(NamedTuple):
-    """A tensor as the header gives it, with its shape turned outermost first."""
+class TensorInfo(NamedTuple):
+    """A tensor's entry in the header. GGUF's shape is reversed here, into NumPy's order."""
 
     name: str
     shape: tuple[int, ...]
@@ -37,11 +37,12 @@ class Header(NamedTuple):
     label: str
     size: int
     metadata: dict[str, Any]
-    listed: list[Listed]
+    listed: list[TensorInfo]
     end: int
+    """The byte at which the header ends."""
 
     def tensors(self) -> list[Tensor]:
-        """Where each tensor lies. All must be of known types, apart, and inside the file."""
+        """Each tensor's byte range. Refuses unknown types, overlaps and ranges past the end."""
         from gguf import GGMLQuantizationType  # Slow to import, and only GGUF files need it.
 
         type_names = {int(kind): kind.name for kind in GGMLQuantizationType}
@@ -145,7 +146,7 @@ class _Parser:
                 return list(layout.unpack(self.take(layout.size)))
         raise damaged(self._label, f"{key} holds values of the unexpected type {kind}")
 
-    def tensor(self) -> Listed:
+    def tensor(self) -> TensorInfo:
         name = self.name()
         shape = [self.number("Q") for _ in range(self.count(f"dimensions in {name}", 4, width=4))]
-        return Listed(name, tuple(shape[::-1]) or (1,), self.number("I"), self.number("Q"))
+        return TensorInfo(name, tuple(shape[::-1]) or (1,), self.number("I"), self.number("Q"))

@@ -1,4 +1,7 @@
-"""GGUF files of V4 and V4.1: their parts, and their metadata as a config."""
+"""Reads a V4 or V4.1 GGUF, split or not, and turns its metadata into a config.
+
+Two programs write such files: llama.cpp, and ds4, a C engine made for these models.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ ARCHITECTURE_41 = "deepseek41"
 _CONFIG_41 = f"{ARCHITECTURE_41}.config"
 _ENGRAM_ENCODING = "e4m3_e8m0_32_row264"
 
+# config.json's key -> the GGUF key, without its `deepseek4.` prefix.
 _REQUIRED = {
     "hidden_size": "embedding_length",
     "num_hidden_layers": "block_count",
@@ -55,7 +59,7 @@ _YARN = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
-# The one value of each that is implemented. Gating function 4 is the square root of softplus.
+# Only these values are implemented. Gating function 4 is the square root of softplus.
 _FIXED = {
     "attention.head_count_kv": 1,
     "rope.dimension_count": ROPE_DIMS,
@@ -69,7 +73,7 @@ _DRAFTERS = ("deepseek4_mtp_support", "deepseek4-dspark", "dflash")
 def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor]]:
     """The metadata, config and tensors of a file, or of the split set that it is part of."""
     headers = [read_header(folder, part) for part in parts_of(name)]
-    _check_kind(headers)
+    _check_architecture(headers)
     _check_parts(headers)
     tensors = [tensor for header in headers for tensor in header.tensors()]
     first = headers[0]
@@ -77,7 +81,7 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor
     return first.metadata, config, tensors
 
 
-def _check_kind(headers: list[Header]) -> None:
+def _check_architecture(headers: list[Header]) -> None:
     first = headers[0]
     found = first.metadata.get("general.architecture")
     if found in _DRAFTERS:
@@ -99,7 +103,7 @@ def _check_kind(headers: list[Header]) -> None:
 
 
 def _check_schema_41(headers: list[Header]) -> None:
-    """ds4 and llama.cpp give one architecture's name to different keys and tensors."""
+    """ds4 and llama.cpp both write `deepseek41`, with different keys and tensors. We read ds4's."""
     first, advice = headers[0], "Use a V4.1 GGUF made for ds4, or DeepSeek's release."
     names = [tensor.name for header in headers for tensor in header.listed]
     signs = [name for name in names if "per_layer_token_embd" in name or "engram_gate" in name][:1]
@@ -146,7 +150,7 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
         return Error(f"{header.label} {problem}. Use a GGUF made for ds4 or mainline llama.cpp.")
 
     def picked(keys: dict[str, str]) -> dict[str, Any]:
-        return {ours: _shortest(own[theirs]) for ours, theirs in keys.items() if theirs in own}
+        return {ours: _as_decimal(own[theirs]) for ours, theirs in keys.items() if theirs in own}
 
     if missing := [prefix + key for key in _REQUIRED.values() if key not in own]:
         raise refusal(f"lacks {', '.join(missing)}")
@@ -161,7 +165,7 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
         limits.update(own[key] if isinstance(own[key], list) else [own[key]])
     if len(limits) > 1:
         raise refusal(f"has {prefix}swiglu_clamp_exp limits that differ between layers or experts")
-    values["swiglu_limit"] = _shortest(limits.pop()) if limits else None
+    values["swiglu_limit"] = _as_decimal(limits.pop()) if limits else None
     if "vocab_size" not in values:
         # llama.cpp leaves this key out.
         rows = [tensor.shape[0] for tensor in tensors if tensor.name == "token_embd.weight"]
@@ -178,6 +182,6 @@ def _checked(values: dict[str, Any], header: Header) -> Config:
         raise Error(f"{header.label}: {error}") from None
 
 
-def _shortest(value: Any) -> Any:
-    """A float32 as it was typed, so that 1e-6 gives the same config as it does in JSON."""
+def _as_decimal(value: Any) -> Any:
+    """A float32's shortest decimal form, so that 1e-6 gives the same config as it does in JSON."""
     return float(str(np.float32(value))) if type(value) is float and abs(value) < 1e38 else value

@@ -104,7 +104,7 @@ class Repository(Folder):
 
 
 class Snapshot(Folder):
-    """What earlier downloads left of a repository."""
+    """The files of a repository that are in the hub's local cache."""
 
     def names(self) -> list[str]:
         return sorted(str(p.relative_to(self.path)) for p in self.path.rglob("*") if p.is_file())

@@ -1,4 +1,7 @@
-"""Pairs a checkpoint's tensors with a model's slots, and refuses by name what does not fit."""
+"""Pairs a checkpoint's tensors with a model's parameters (its `Slot`s).
+
+A missing, unexpected or misshapen tensor is refused with its name and the config keys behind it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from .stored import Members, Require, ShapeMismatch, Stored, recognise
 from .tensors import Reader, Tensor, blank
 
 Groups = dict[str, dict[str, dict[int | None, Tensor]]]
-"""Tensors by path, plane and member."""
+"""Tensors by parameter path, then plane (`weight`, `scales`...), then index in a stack or None."""
 
 # The first pattern that a path matches gives the config keys that decide its shape.
 _SHAPE_KEYS = {
@@ -44,13 +47,13 @@ _SHAPE_KEYS = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A slot and the tensors that fill it."""
+    """One parameter of the model, and the stored tensors that it is loaded from."""
 
     slot: Slot
     stored: Stored
     config: Config
     half: int | None = None
-    """Which half of the stored rows, where w1 and w3 are fused."""
+    """If w1 and w3 are stored as one `gate_up_proj`, which half of its rows this is."""
 
     def read(self, read: Reader, require: Require) -> Matrix:
         matrix = self.stored.read(read, require)
@@ -68,7 +71,7 @@ class Entry:
         return self.slot.settle(matrix)
 
     def outline(self) -> Matrix:
-        """The format and planes that `read` gives, holding no data."""
+        """What `read` would give, as lazy zeros: its format, shapes and dtypes without any I/O."""
         return self.read(blank, lambda *_: None)
 
 
@@ -86,19 +89,23 @@ def group(tensors: Iterable[Tensor]) -> Groups:
 
 
 def has_mtp(groups: Groups) -> bool:
-    """Configs cannot tell: conversions drop the head and keep its key, and DSpark reuses it."""
+    """Whether the tensors include a multi-token prediction (MTP) head.
+
+    The config cannot tell: conversions drop the head but keep its config key, and checkpoints with
+    the DSpark drafter set the same key.
+    """
     return "mtp.0.e_proj" in groups
 
 
 def match(groups: Groups, slots: list[Slot], config: Config) -> list[Entry]:
-    """One entry per slot. Only a drafter that the model has no slots for may be left over."""
+    """One entry per slot. The only unused tensors allowed are a drafter's that is not loaded."""
     sources = {slot.path: _source(slot.path, groups) for slot in slots}
     missing = [path for path, source in sources.items() if "weight" not in groups.get(source, {})]
     used = set(sources.values())
     drafts = tuple({".".join(path.split(".")[:2]) + "." for path in used if path[:4] == "mtp."})
     extra = [p for p in groups if p not in used and (p[:4] != "mtp." or p.startswith(drafts))]
     if missing or extra:
-        raise _misfit(missing, extra, groups, config)
+        raise _mismatch_error(missing, extra, groups, config)
     return [_entry(slot, sources[slot.path], groups, config) for slot in slots]
 
 
@@ -158,11 +165,12 @@ def _entry(slot: Slot, source: str, groups: Groups, config: Config) -> Entry:
     return Entry(slot, stored, config, half)
 
 
-def _misfit(missing: list[str], extra: list[str], groups: Groups, config: Config) -> Error:
+def _mismatch_error(missing: list[str], extra: list[str], groups: Groups, config: Config) -> Error:
     found = [next(iter(next(iter(groups[p].values())).values())).name for p in extra]
     lists = {"lacks": missing, "has the unexpected": found}
-    faults = " and ".join(f"{verb} {_some(names)}" for verb, names in lists.items() if names)
-    # A wrong number of layers also shifts the drafter's plan, so the trunk shows the cause.
+    faults = " and ".join(f"{verb} {_first_few(names)}" for verb, names in lists.items() if names)
+    # Blame a main layer before a drafter's: a wrong layer count also gives the drafter the wrong
+    # compress ratio, which is only a symptom.
     path = min(missing + extra, key=lambda path: path.startswith("mtp."))
     layer = re.match(r"layers\.(\d+)\.", path)
     keys = []
@@ -195,5 +203,5 @@ def _settings(config: Config, keys: list[str], path: str) -> str:
     return ", ".join(setting(key) for key in keys if in_block or key != "compress_ratios")
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

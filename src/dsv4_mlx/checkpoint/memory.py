@@ -20,6 +20,7 @@ OVERRIDE = "DSV4_MEMORY_GB"
 class Capacity(NamedTuple):
     nbytes: float
     what: str
+    """Where the limit comes from, for messages."""
     advice: str = ""
 
 
@@ -57,14 +58,17 @@ def entry_bytes(entry: Entry) -> int:
 
 
 def cache_bytes(model: Model, context: int) -> int:
-    """For one sequence of `context` tokens: windows, open groups, rows and index keys."""
+    """The KV cache of one sequence of `context` tokens.
+
+    Sliding windows and compressor state are of fixed size; compressed KV and indexer keys grow.
+    """
     layouts = [model.layout(layer) for layer in model.layers]
     fixed = sum(array.nbytes for layout in layouts for array in layout.empty(1).values())
     return fixed + math.ceil(context * sum(layout.bytes_per_token for layout in layouts))
 
 
 def require_room(label: str, weights: int, cache: int = 0) -> None:
-    """Refuse a model that cannot fit, since trying would make the machine swap or kill us."""
+    """Refuse a model that cannot fit, since trying would end in swapping or an OOM kill."""
     room = capacity()
     if weights + cache > room.nbytes:
         more = f" and {amount(cache)} for a short cache" if cache else ""

@@ -1,4 +1,4 @@
-"""Every layout's tensor names, onto the paths of `Model`'s parameters."""
+"""Maps the tensor names of DeepSeek, transformers, MLX and GGUF to `Model`'s parameter paths."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ FUSED = "gate_up_proj"
 """transformers keeps each expert's w1 and w3 in one matrix of this name."""
 
 VISION = ("vision.", "aligner.", "image_")
-"""How the paths of V4.1's parameters for images start."""
+"""The path prefixes of V4.1's vision parameters."""
 
 _GGUF = {
     "token_embd": "embed",
@@ -49,7 +49,7 @@ _GGUF = {
     },
 }
 
-# Applied in order, to whole components. Conversions mix the release's, transformers' and
+# Applied in order, to whole dotted components. Conversions mix the release's, transformers' and
 # mlx-community's spellings freely, so no rule depends on which layout a file claims to have.
 _RULES = [
     (re.compile(rf"(?<![^.])(?:{pattern})(?![^.])"), replacement)
@@ -89,12 +89,14 @@ _PLANE = re.compile(r"\.(weight|scales|biases)$|(?:\.weight)?[._]scale_inv$|\.sc
 
 
 class Place(NamedTuple):
+    """Where a stored tensor belongs in the model."""
+
     path: str
     """Of the module that owns a `weight`, or else of the parameter itself."""
     plane: str
-    """`weight`; MLX's `scales` or `biases`; or `scale`, the release's one number per tile."""
+    """`weight`; MLX's `scales` or `biases`; or `scale`, DeepSeek's per-tile FP8 or FP4 scale."""
     member: int | None
-    """Which matrix of a stack, in files that store them apart."""
+    """The index of the expert or output group, in files that give each its own tensor."""
 
 
 def place_of(name: str) -> Place:

@@ -15,7 +15,7 @@ from .tensors import Tensor
 INDEX = "model.safetensors.index.json"
 
 _MAX_HEADER = 100_000_000
-"""The format's own limit."""
+"""The limit that safetensors itself sets."""
 _WIDTHS = {name: dtype.size for name, dtype in DTYPES.items()} | {"F8_E4M3": 1, "F8_E8M0": 1}
 
 

@@ -1,4 +1,4 @@
-"""From what a user typed to a checkpoint's files."""
+"""Resolves a path or a hub id to a checkpoint's files, and downloads them."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def locate(source: Source, revision: str | None = None) -> Location:
 
 
 def fetch(location: Location, approve: Callable[[int], None] | None = None) -> Location:
-    """The same checkpoint on this machine. `approve` gets a download's size, and may raise."""
+    """Download the checkpoint unless it is local. `approve` gets the size first, and may raise."""
     folder, gguf = location
     if not isinstance(folder, Repository):
         return location

@@ -1,4 +1,4 @@
-"""How one parameter lies in a file, and its repacking, without loss, into a `WeightFormat`."""
+"""Recognises how a parameter is stored, and repacks it without loss into a `WeightFormat`."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ from .tensors import Reader, Tensor
 
 Shape = tuple[int, ...]
 Members = dict[str, list[Tensor]]
-"""For each plane, one tensor, or one per matrix of a stack."""
+"""By plane (`weight`, `scales`...): one tensor, or one for each matrix of a stack."""
 Require = Callable[[mx.array, str], None]
-"""Takes a condition on a tensor's values, and the message for when it is false."""
+"""Takes a lazy check of a tensor's values, and the error message for when it is false."""
 
 FLOATS = ("F32", "F16", "BF16")
-_RUN = 32
+_MX_GROUP = 32
 """Values per scale in the microscaled formats."""
 _TILES = ((1, 32), (128, 128), (32, 32), (1, 128))
+"""The rows and columns that one of DeepSeek's scales may cover."""
 
 
 class ShapeMismatch(Exception):
@@ -43,11 +44,11 @@ class ShapeMismatch(Exception):
 
 @dataclass(frozen=True)
 class Stored:
-    """Tensors that are their format's planes already."""
+    """A parameter's tensors. This base class is for those that need no repacking."""
 
     members: Members
     shape: Shape
-    """Of the values."""
+    """Of the dequantised parameter."""
     format: WeightFormat
 
     @property
@@ -66,7 +67,7 @@ class Stored:
         return tuple(self._rows(read, p, DTYPES[self.members[p][0].type]) for p in planes)
 
     def _rows(self, read: Reader, plane: str, dtype: mx.Dtype) -> mx.array:
-        """A plane that has a row for each row of the values."""
+        """Read a plane that has one row for each row of the parameter."""
         tensors, rows = self.members[plane], self.shape[:-1]
         width = sum(tensor.nbytes for tensor in tensors) // math.prod(rows) // dtype.size
         return read(tensors, dtype, (*rows, width))
@@ -74,7 +75,10 @@ class Stored:
 
 @dataclass(frozen=True)
 class _Tiled(Stored):
-    """The release's FP8 and FP4: MLX's codes, with one power of two for each tile."""
+    """DeepSeek's FP8 and FP4, with one power-of-two scale per tile.
+
+    The codes are those of mxfp8 and mxfp4. Repeating each scale for every 32 values gives the rest.
+    """
 
     tile: tuple[int, int]
 
@@ -92,9 +96,9 @@ class _Tiled(Stored):
             scales = (bits >> 23).astype(mx.uint8)
         else:
             scales = read(tensors, mx.uint8, shape)
-        if self.tile != (1, _RUN):
-            scales = mx.repeat(mx.repeat(scales, self.tile[1] // _RUN, 2), self.tile[0], 1)
-            scales = scales[:, : weight.shape[-2], : self.shape[-1] // _RUN]
+        if self.tile != (1, _MX_GROUP):
+            scales = mx.repeat(mx.repeat(scales, self.tile[1] // _MX_GROUP, 2), self.tile[0], 1)
+            scales = scales[:, : weight.shape[-2], : self.shape[-1] // _MX_GROUP]
         return self._rows(read, "weight", mx.uint32), scales.reshape(*self.shape[:-1], -1)
 
 
@@ -110,14 +114,14 @@ def recognise(members: Members, shape: Shape) -> Stored:
     """Work out from types and shapes how `members` hold values of `shape`."""
     weight, planes = members["weight"][0], set(members) - {"weight"}
     rows = weight.shape[:-1] if len(members["weight"]) == 1 else (shape[0], *weight.shape[:-1])
-    # The output groups of attention usually come as one tall matrix.
+    # Attention's grouped output projection (wo_a) is usually stored as one tall matrix.
     tall = len(shape) == 3 and rows == (shape[0] * shape[1],)
     if not weight.shape or not (rows == shape[:-1] or tall):
         raise ShapeMismatch(weight)
     if planes == {"scale"} and weight.type in ("F8_E4M3", "I8", "U8") and len(shape) > 1:
         return _tiled(members, shape)
     if weight.type == "U32" and planes in ({"scales"}, {"scales", "biases"}):
-        return _packed(members, shape)
+        return _mlx_quantized(members, shape)
     if planes or weight.type in ("F8_E4M3", "F8_E8M0", "I8", "U8", "U32"):
         beside = " and ".join(members[plane][0].name for plane in sorted(planes)) or "no scales"
         raise Error(
@@ -136,7 +140,7 @@ def _tiled(members: Members, shape: Shape) -> Stored:
     # `mx.load` reports FP8 as U8, so there only the width tells it from FP4.
     fp8 = weight.type == "F8_E4M3" or (weight.type == "U8" and weight.shape[-1] == columns)
     bits = 8 if fp8 else 4
-    if weight.shape[-1] * 8 != columns * bits or columns % _RUN:
+    if weight.shape[-1] * 8 != columns * bits or columns % _MX_GROUP:
         raise ShapeMismatch(weight)
     if scale.type not in (*FLOATS, "F8_E8M0", "U8"):
         raise Error(f"{scale.name} has type {scale.type}. Use a checkpoint with E8M0 scales.")
@@ -147,7 +151,7 @@ def _tiled(members: Members, shape: Shape) -> Stored:
     raise ShapeMismatch(scale)
 
 
-def _packed(members: Members, shape: Shape) -> Stored:
+def _mlx_quantized(members: Members, shape: Shape) -> Stored:
     weight, scales, columns = members["weight"][0], members["scales"][0], shape[-1]
     bits, spare = divmod(weight.shape[-1] * 32, columns)
     if spare or bits not in (2, 3, 4, 5, 6, 8):

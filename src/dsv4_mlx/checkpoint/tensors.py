@@ -1,4 +1,4 @@
-"""Tensors as files list them, and three ways to turn them into arrays."""
+"""Tensors as file headers list them, and the readers that turn them into arrays."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import mlx.core as mx
 from ..errors import Error
 from ..formats.matrix import TYPE_NAMES
 
-_PIECE = 16 << 20
+_CHUNK_BYTES = 16 << 20
 _THREADS = 16
 
 
@@ -35,7 +35,7 @@ Reader = Callable[[Sequence[Tensor], mx.Dtype, tuple[int, ...]], mx.array]
 
 
 def blank(tensors: Sequence[Tensor], dtype: mx.Dtype, shape: tuple[int, ...]) -> mx.array:
-    """A reader that only knows shapes."""
+    """A reader that gives lazy zeros, for working out shapes and sizes without I/O."""
     return mx.zeros(shape, dtype)
 
 
@@ -50,7 +50,7 @@ def from_arrays(arrays: Mapping[str, mx.array]) -> Reader:
 
 
 def from_disk(folder: Path) -> Reader:
-    """A reader that fills each array's own buffer before it returns.
+    """An eager reader, which reads from the file straight into each array's buffer.
 
     Experts are stacked as they are read, with no second copy, and no GPU work waits on a disk.
     """
@@ -68,7 +68,7 @@ def from_disk(folder: Path) -> Reader:
 
 
 class _Gathered(io.RawIOBase):
-    """Ranges of files, posing as a safetensors file of one tensor.
+    """Byte ranges of files, presented as a safetensors file of one tensor.
 
     Only `mx.load` lets a read land in MLX's memory. `mx.array` would copy, and on CUDA it would
     also leave the weights in managed memory.
@@ -102,19 +102,19 @@ class _Gathered(io.RawIOBase):
         return len(buffer)
 
     def _gather(self, buffer: memoryview) -> None:
-        pieces, at = [], 0
+        chunks, at = [], 0
         for tensor in self._tensors:
-            for start in range(0, tensor.nbytes, _PIECE):
-                stop = min(start + _PIECE, tensor.nbytes)
-                pieces.append((tensor, start, buffer[at + start : at + stop]))
+            for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+                stop = min(start + _CHUNK_BYTES, tensor.nbytes)
+                chunks.append((tensor, start, buffer[at + start : at + stop]))
             at += tensor.nbytes
-        if len(buffer) <= _PIECE:
-            for piece in pieces:
-                self._fill(*piece)
+        if len(buffer) <= _CHUNK_BYTES:
+            for chunk in chunks:
+                self._fill(*chunk)
         else:
             # One thread saturates neither an SSD nor the page faults of a fresh buffer.
             with ThreadPoolExecutor(_THREADS) as threads:
-                list(threads.map(self._fill, *zip(*pieces, strict=True)))
+                list(threads.map(self._fill, *zip(*chunks, strict=True)))
 
     def _fill(self, tensor: Tensor, start: int, into: memoryview) -> None:
         path = self._folder / tensor.file

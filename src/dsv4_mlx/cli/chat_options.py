@@ -14,7 +14,7 @@ def effort(text: str) -> str | int:
 
 
 def add_chat_options(parser: argparse.ArgumentParser) -> None:
-    """After the sampling options, whose defaults become those that DeepSeek recommends."""
+    """Call after `add_sampling_options`: it sets their defaults to those DeepSeek recommends."""
     parser.set_defaults(max_tokens=None, temp=1.0, top_p=1.0)
     parser.add_argument(
         "--thinking",
@@ -45,5 +45,5 @@ def chat_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
 
 
 def reply_length(args: argparse.Namespace) -> int:
-    """Long reasoning needs room, but the demo would fill all of it."""
+    """The default leaves room for long reasoning. The demo's is short: it would fill any limit."""
     return args.max_tokens or (200 if args.model is None else 32768)

@@ -1,4 +1,4 @@
-"""A conversation on disk: a folder with its words and, beside them, its cache."""
+"""A conversation on disk: a folder with its messages and its KV cache."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _KEPT = ("enable_thinking", "reasoning_effort")
 class Saved(NamedTuple):
     messages: list[dict[str, Any]]
     options: dict[str, Any]
-    """The way of thinking. The format is that of whichever model is loaded."""
+    """Whether to think, and the effort. The chat format is that of whichever model is loaded."""
 
 
 def read(folder: Path) -> Saved:
@@ -28,7 +28,7 @@ def read(folder: Path) -> Saved:
         if saved["version"] != VERSION:
             raise ValueError(f"it has version {saved['version']!r:.20}, which needs a newer dsv4")
         options = {name: value for name, value in dict(saved["options"]).items() if name in _KEPT}
-        # V4.1's format takes all that the others do.
+        # Rendered only to validate it. V4.1's format accepts all that the others do.
         render_chat(saved["messages"], release="v4.1", **options)
     except (OSError, ValueError, TypeError, RecursionError, Error) as error:
         cause = str(error).rstrip(".")
@@ -37,7 +37,7 @@ def read(folder: Path) -> Saved:
 
 
 def write(folder: Path, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
-    """Only an earlier state of this same conversation is ever replaced."""
+    """Save the messages. Only an earlier state of the same conversation is ever overwritten."""
     saved = {"version": VERSION, "options": {n: options[n] for n in _KEPT}, "messages": messages}
     text = json.dumps(saved, ensure_ascii=False, indent=1) + "\n"
     try:

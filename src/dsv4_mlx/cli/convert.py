@@ -1,6 +1,6 @@
 """Write a checkpoint as an MLX folder: lossless, or with its routed experts made smaller.
 
-A conversion that was stopped goes on when the same command is run again.
+A conversion that was stopped resumes when the same command is run again.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibrate",
         type=Path,
         metavar="TEXT",
-        help="a text file; each expert keeps best what it uses most on that text",
+        help="a text file; rounding errors are weighted by each expert's inputs on it",
     )
     add(
         "--max-tokens",
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     if args.q_bits is None and (args.calibrate or args.q_group_size):
         flag = "--calibrate" if args.calibrate else "--q-group-size"
         raise Error(f"{flag} does nothing in a lossless conversion. Add --q-bits 2, 3 or 4.")
-    # Whatever can be refused is refused before a download.
+    # Check the arguments first, since the download can take hours.
     path, backend = args.mlx_path.expanduser(), open_backend(args.backend)
     check_destination(path)
     text = read_text(args.calibrate) if args.calibrate else None
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         windows = windows_for(checkpoint, tokenizer, text, _CALIBRATION_WINDOW, args.max_tokens)
     recipe = Recipe(args.q_bits, args.q_group_size or Recipe.group, windows)
     summary = convert(checkpoint, path, recipe, backend)
-    if args.q_bits and not summary.refitted:
+    if args.q_bits and not summary.requantized:
         print(
             f"The routed experts already have at most {args.q_bits} bits, so no value changed.",
             file=sys.stderr,

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     location = locate(args.model, args.revision)
     other = None if args.reference is None else locate(args.reference)
     checkpoint = open_checkpoint(*fetch(location))
-    # The reference runs first, and a fault in this one should not wait for it.
+    # Check this checkpoint's tensors now, not after the reference model's long run.
     skeleton(checkpoint)
     sizes = (text, args.context, args.max_tokens)
     windows = windows_for(checkpoint, tokenizer_of(checkpoint), *sizes)

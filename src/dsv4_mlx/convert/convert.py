@@ -1,4 +1,4 @@
-"""Writes a checkpoint again as an MLX folder, holding one tensor in memory at a time."""
+"""Rewrites a checkpoint as an MLX folder, holding one tensor in memory at a time."""
 
 from __future__ import annotations
 
@@ -33,27 +33,27 @@ Moments = Mapping[str, np.ndarray]
 
 SHARD_BYTES = 4 << 30
 
-_PIECE = 256 << 20
-"""A tensor that is copied goes in pieces, since one Engram table takes 98 GB."""
+_CHUNK_BYTES = 256 << 20
+"""A tensor that is only copied is read in chunks, since one Engram table takes 98 GB."""
 _IMPORTANCE = "importance.npz"
 _COPIED = (*TOKENIZER_FILES, "LICENSE")
-# They describe the source's types, or name code that is not copied.
+# These config keys describe the source's quantisation, or name code that is not copied.
 _DROPPED_KEYS = ("quantization", "quantization_config", "expert_dtype", "auto_map", "model_file")
 
 
 @dataclass(frozen=True)
 class Recipe:
     bits: int | None = None
-    """Of the trunk's routed experts. None changes no value."""
+    """For the routed experts, except a drafter's. None makes the conversion lossless."""
     group: int = 64
     calibration: Sequence[Sequence[int]] = ()
-    """Windows of token ids."""
+    """Sequences of token ids, on which the experts' inputs are measured."""
 
     def target(self, entry: Entry) -> Affine | None:
-        """The format to fit, or None to keep what is stored."""
+        """The format to requantise `entry` to, or None to keep what is stored."""
         if self.bits is None or not entry.slot.routed or entry.slot.path.startswith("mtp."):
             return None
-        # Fitting FP4 to 4-bit integers would lose precision and take more room.
+        # Requantising FP4 to 4-bit integers would lose precision and take more room.
         stored = entry.stored.format.quantization
         if stored and stored["bits"] <= self.bits:
             return None
@@ -67,7 +67,7 @@ class Recipe:
 
 class Summary(NamedTuple):
     nbytes: int
-    refitted: int
+    requantized: int
     """How many stacks of experts changed format."""
 
 
@@ -85,38 +85,38 @@ class _Item(NamedTuple):
 
 
 def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend) -> Summary:
-    """Write to `path`, or go on from where the same conversion stopped. `backend` calibrates."""
+    """Write to `path`, or resume the same conversion there. `backend` runs the calibration."""
     check_source(checkpoint.gguf)
     check_destination(path, checkpoint.folder.path)
     model, entries = skeleton(checkpoint, dtype=activation_dtype(None), backend=backend)
     items = [_item(entry, recipe) for entry in entries]
     used = {tensor.name for entry in entries for tensor in entry.stored.tensors}
     items += [_Item([t], t) for t in checkpoint.tensors if t.name not in used]
-    refitted = [entry for entry in entries if recipe.target(entry)]
-    calibration = recipe.calibration if refitted else ()
+    requantized = [entry for entry in entries if recipe.target(entry)]
+    calibration = recipe.calibration if requantized else ()
     shards, read = _shards(items), from_disk(checkpoint.folder.path)
-    made = {
+    provenance = {
         "format_version": FORMAT_VERSION,
-        "expert_bits": recipe.bits if refitted else None,
-        "group_size": recipe.group if refitted else None,
+        "expert_bits": recipe.bits if requantized else None,
+        "group_size": recipe.group if requantized else None,
         "calibration_tokens": sum(map(len, calibration)),
     }
-    job = made | {"source": _fingerprint(checkpoint), "text": _digest(calibration)}
+    job = provenance | {"source": _fingerprint(checkpoint), "text": _digest(calibration)}
     with claim(path, job) as output:
         todo = {name: shard for name, shard in shards.items() if not output.has(name, _size(shard))}
         needed, calibrated = sum(map(_size, todo.values())), bool(calibration and todo)
         if calibrated and not output.has(_IMPORTANCE):
             attach_tables(model, checkpoint)
-            output.require_space(needed + importance.nbytes_of(refitted))
+            output.require_space(needed + importance.nbytes_of(requantized))
             # On disk, since it runs to gigabytes and a resumed conversion needs it again.
             with output.create(_IMPORTANCE) as file, ZipFile(file, "w") as archive:
                 importance.measure(model, entries, read, calibration, partial(_store, archive))
         output.require_space(needed)
         with np.load(path / _IMPORTANCE) if calibrated else nullcontext() as moments:
             _write_shards(output, todo, read, moments)
-        _write_descriptions(output, checkpoint, shards, made)
+        _write_metadata(output, checkpoint, shards, provenance)
         (path / _IMPORTANCE).unlink(missing_ok=True)
-    return Summary(sum(item.nbytes for item in items), len(refitted))
+    return Summary(sum(item.nbytes for item in items), len(requantized))
 
 
 def check_source(gguf: str | None) -> None:
@@ -184,10 +184,10 @@ def _write_shards(
 
 def _planes(item: _Item, read: Reader, moments: Moments | None) -> Iterator[mx.array]:
     if isinstance(item.source, Tensor):
-        for start in range(0, item.nbytes, _PIECE):
-            size = min(_PIECE, item.nbytes - start)
-            piece = item.source._replace(offset=item.source.offset + start, nbytes=size)
-            yield read([piece], mx.uint8, (size,))
+        for start in range(0, item.nbytes, _CHUNK_BYTES):
+            size = min(_CHUNK_BYTES, item.nbytes - start)
+            chunk = item.source._replace(offset=item.source.offset + start, nbytes=size)
+            yield read([chunk], mx.uint8, (size,))
         return
     matrix: Matrix = item.source.read(read, require_now)
     if item.target is not None:
@@ -196,8 +196,11 @@ def _planes(item: _Item, read: Reader, moments: Moments | None) -> Iterator[mx.a
     yield from matrix.planes
 
 
-def _write_descriptions(
-    output: Output, checkpoint: Checkpoint, shards: dict[str, list[_Item]], made: dict[str, Any]
+def _write_metadata(
+    output: Output,
+    checkpoint: Checkpoint,
+    shards: dict[str, list[_Item]],
+    provenance: dict[str, Any],
 ) -> None:
     items = [item for shard in shards.values() for item in shard]
     files = {t.name: name for name, shard in shards.items() for item in shard for t in item.tensors}
@@ -219,11 +222,13 @@ def _write_descriptions(
             if format.quantization:
                 quantization[item.source.slot.path] = format.quantization
     config = {key: value for key, value in checkpoint.metadata.items() if key not in _DROPPED_KEYS}
-    output.write_json("config.json", config | {"quantization": quantization, FORMAT_KEY: made})
+    output.write_json(
+        "config.json", config | {"quantization": quantization, FORMAT_KEY: provenance}
+    )
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config, the listing and samples of the data: revisions share the first two."""
+    """Identifies the source. Data is sampled too, since revisions share a config and shapes."""
     by_file: dict[str, list[Tensor]] = {}
     for tensor in checkpoint.tensors:
         by_file.setdefault(tensor.file, []).append(tensor)

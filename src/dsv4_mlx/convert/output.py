@@ -1,4 +1,4 @@
-"""The folder that a conversion writes: claimed without harm, filled file by file, resumable."""
+"""A conversion's output folder, which is locked, written file by file and resumable."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PARTIAL = ".partial"
 
 
 class Output:
-    """A file in it is whole or absent, whenever the conversion is stopped."""
+    """Writes each file atomically, so a stopped conversion leaves it complete or absent."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,7 +56,7 @@ class Output:
 
 
 def check_destination(path: Path, source: Path | None = None) -> None:
-    """Refuse a folder in which writing could harm anything."""
+    """Accept only a new or empty folder, or an unfinished conversion, outside the source."""
     if source is not None and path.resolve().is_relative_to(source.resolve()):
         raise Error(f"{path} is inside the source, {source}. Choose a folder outside it.")
     if not os.path.lexists(path) or (path / UNFINISHED).is_file():
@@ -67,7 +67,10 @@ def check_destination(path: Path, source: Path | None = None) -> None:
 
 @contextmanager
 def claim(path: Path, job: dict[str, Any]) -> Iterator[Output]:
-    """Hold `path` for `job`. It stays marked as unfinished unless the block completes."""
+    """Lock `path` and mark it as unfinished until the block completes.
+
+    `job` describes the conversion. Only an equal one may resume in a folder that is marked.
+    """
     marker = path / UNFINISHED
     try:
         path.mkdir(parents=True, exist_ok=True)

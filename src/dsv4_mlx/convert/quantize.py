@@ -1,4 +1,4 @@
-"""Fits MLX's affine format to a matrix by least squares, weighted by its inputs if they are known.
+"""Affine quantisation by least squares, weighted by calibration activations if there are any.
 
 `mx.quantize` spans each group from its least value to its greatest. With four or eight levels that
 spends most of them on outliers, and it cannot be told which errors matter.
@@ -12,19 +12,23 @@ import numpy as np
 from ..formats.matrix import Affine, Matrix, Planes
 
 RUN = 32
-"""Columns whose errors may offset one another. Calibration stores this many numbers a column."""
+"""GPTQ's error feedback stays within runs of this many columns, so calibration needs only the
+`RUN` x `RUN` diagonal blocks of the inputs' second moments (the Hessian)."""
 
 _SPANS = (1.0, 0.75, 0.5)
 """The fit finds local minima, so it starts from each of these fractions of a group's range."""
 _ROUNDS = 3
 _DAMPING = 0.02
-"""No column is ignored altogether: other text may use what the calibration text did not."""
+"""Added to the moments' diagonal, since other text may use columns that calibration did not."""
 _SLAB = 1 << 24
 """Values fitted at a time. The fit holds about ten float32 copies of them."""
 
 
 def requantize(stack: Matrix, format: Affine, moments: np.ndarray | None = None) -> Matrix:
-    """A stack `[count, rows, columns]` in `format`. `importance.measure` gives `moments`."""
+    """Quantise a stack `[experts, rows, columns]` to `format`.
+
+    `moments`, from `importance.measure`, is `[experts, columns / RUN, RUN, RUN]`.
+    """
     step, parts = max(1, _SLAB // stack.select(0).dequantize().size), []
     for start in range(0, stack.planes[0].shape[0], step):
         part = slice(start, start + step)
@@ -37,14 +41,14 @@ def requantize(stack: Matrix, format: Affine, moments: np.ndarray | None = None)
 def _fit(values: mx.array, format: Affine, moments: np.ndarray | None) -> Planes:
     x = mx.unflatten(values, -1, (-1, format.group))
     if moments is None:
-        scales, biases = _levels(x, mx.ones((format.group,)), format)
+        scales, biases = _scales_and_biases(x, mx.ones((format.group,)), format)
         codes = _nearest(x, scales, biases, format).flatten(-2)
     else:
         typical = np.einsum("erii->e", moments, dtype=np.float64) / values.shape[-1]
         moments = moments / np.maximum(typical, 1e-30)[:, None, None, None] + _DAMPING * np.eye(RUN)
         weights = mx.array(np.einsum("erii->eri", moments).astype(np.float32))
-        scales, biases = _levels(x, weights.reshape(len(x), 1, -1, format.group), format)
-        codes = _offsetting_codes(values, scales, biases, moments, format)
+        scales, biases = _scales_and_biases(x, weights.reshape(len(x), 1, -1, format.group), format)
+        codes = _gptq_codes(values, scales, biases, moments, format)
     return _pack(codes, format.bits), *(p[..., 0].astype(format.dtype) for p in (scales, biases))
 
 
@@ -52,7 +56,7 @@ def _nearest(x: mx.array, scale: mx.array, bias: mx.array, format: Affine) -> mx
     return mx.clip(mx.round((x - bias) / mx.where(scale == 0, 1, scale)), 0, (1 << format.bits) - 1)
 
 
-def _levels(x: mx.array, weights: mx.array, format: Affine) -> tuple[mx.array, mx.array]:
+def _scales_and_biases(x: mx.array, weights: mx.array, format: Affine) -> tuple[mx.array, mx.array]:
     """For each group, the scale and bias that make `sum(weights * error ** 2)` small."""
     weights = weights / weights.sum(axis=-1, keepdims=True)
 
@@ -80,10 +84,10 @@ def _levels(x: mx.array, weights: mx.array, format: Affine) -> tuple[mx.array, m
     return scales, biases
 
 
-def _offsetting_codes(
+def _gptq_codes(
     values: mx.array, scales: mx.array, biases: mx.array, moments: np.ndarray, format: Affine
 ) -> mx.array:
-    """Round each run's columns in turn, each making up for the errors of those before it.
+    """Round each run's columns in turn, each compensating for the errors of those before it.
 
     With `moments = U D U^T` and U unit upper triangular, the cost `e^T moments e` is a weighted
     sum of the squares of `U^T e`, whose entry j depends only on columns up to j. This is GPTQ's

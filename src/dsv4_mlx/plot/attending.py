@@ -1,4 +1,4 @@
-"""Where attention went, and how the compressor made the rows that it went to."""
+"""Figures of attention weights, and of the compressor's pooling weights."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def attention(
 ) -> Figure:
     """One layer's attention weights for every token: of one head, or the mean of all.
 
-    It needs `attn.weights.*`, and `attn.selected` in a layer that attends to picks.
+    It needs `attn.weights.*`, and `attn.selected` in a layer with top-k sparse attention.
     """
     kinds = [f"attn.weights.{part}" for part in ("window", "compressed", "sink")]
     layer = one_layer(trace, layer, *kinds, "attn.selected")
@@ -121,7 +121,7 @@ def attention(
 def pooling(
     trace: Trace, tokenizer: Any, layer: int | None = None, row: int = -1, *, batch: int = 0
 ) -> Figure:
-    """How much each token gave to each channel of one compressed row. Needs `attn.pooling`.
+    """Each token's pooling weight in each channel of one compressed row. Needs `attn.pooling`.
 
     `row` counts the rows that were completed while recording.
     """
@@ -141,7 +141,7 @@ def pooling(
         3.6 if span <= 16 else 7,
     )
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=[5, 1])
-    # Four times an even share is dark, so that one spike does not bleach the rest.
+    # The colour scale ends at four times the uniform weight, so one spike does not hide the rest.
     most = min(4 / span, 1)
     drawn = left.imshow(weights, "Oranges", vmin=0, vmax=most, aspect="auto", interpolation="none")
     right.barh(np.arange(span), means, color=COMPRESSED)
@@ -164,7 +164,7 @@ def _binned(weights: np.ndarray, columns: np.ndarray | None = None, count: int =
     """`[tokens, n]` as an image: summed over neighbouring columns and averaged over tokens."""
     if columns is None:
         columns, count = np.arange(weights.shape[1])[None], weights.shape[1]
-    # Every cell takes as many tokens and columns, or the image would be striped.
+    # Every cell covers the same number of tokens and columns, or the image would be striped.
     tall, wide = -(-len(weights) // _PIXELS), -(-count // _PIXELS)
     lines, width = np.arange(len(weights)) // tall, -(-count // wide)
     # Columns that do not exist have no weight, so it does not matter where they land.

@@ -49,12 +49,12 @@ def label_layers(axis: Axis, layers: list[int]) -> None:
 
 
 def as_text(size: float) -> dict[str, Any]:
-    """Settings under which a token is drawn as it is spelled, and never read as a formula."""
+    """Settings under which a token is drawn as it is spelled, and never parsed as mathtext."""
     return {"family": list(_fonts()), "fontsize": size, "parse_math": False, "usetex": False}
 
 
 def drawable(text: str) -> str:
-    """Characters that no font has become their plain form, or an escape, and not empty boxes."""
+    """Replace characters that no font has with a plain form or an escape, to avoid empty boxes."""
 
     def known(characters: str) -> bool:
         return all(any(ord(c) in codes for codes in _fonts().values()) for c in characters)

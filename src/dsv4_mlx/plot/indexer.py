@@ -1,4 +1,4 @@
-"""The indexer's picks, shown on the text."""
+"""The indexer's top-k selection, highlighted in the text."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 _COLUMNS, _FONT = 112, 10.0
 _LINE = 0.22
-"""Inches."""
+"""The height of a line, in inches."""
 _MOST_TOKENS = 900
 """A longer text is shown in excerpts."""
 _AROUND = 6
-"""Tokens of an excerpt on each side of a pick."""
+"""Tokens of an excerpt on each side of a selected row."""
 
 
 class _Word(NamedTuple):
@@ -40,7 +40,7 @@ def picks(
 ) -> Figure:
     """The earlier text that the indexer picked for one token.
 
-    It needs `attn.selected`, and shades the picks by `attn.index_scores` if the trace has them.
+    It needs `attn.selected`, and shades the rows by `attn.index_scores` if the trace has them.
     """
     layer = one_layer(trace, layer, "attn.selected")
     indices, positions = tokens_in(trace, batch)
@@ -64,7 +64,7 @@ def picks(
         layout=None,
     )
     shown = _shown(position, window, picked, scores[picked] if scored else None, ratio)
-    words = list(_flow(_excerpts(tokenizer, ids, shown)))
+    words = list(_wrap(_excerpts(tokenizer, ids, shown)))
     lines = words[-1].line + 1
     width, text_height = _COLUMNS * _FONT * ADVANCE / 72, lines * _LINE
     size = (width + 1.0, text_height + 2.35)
@@ -83,14 +83,14 @@ def picks(
     note = f"picked ({tokens_text(ratio)} a row{', darker scores higher' if scored else ''})"
     if visible < len(picked):
         note = f"picked ({'the best ' if scored else ''}{visible} shown)"
-    _draw_key(figure, note, trace.config.sliding_window)
+    _draw_legend(figure, note, trace.config.sliding_window)
     return figure
 
 
 def _shown(
     position: int, window: int, picked: np.ndarray, scores: np.ndarray | None, ratio: int
 ) -> np.ndarray:
-    """For each position, whether it is drawn: the window, then the best picks while they fit."""
+    """For each position, whether it is drawn: the window, then the top rows while they fit."""
     shown = np.full(position + 1, position < _MOST_TOKENS)
     shown[window:] = True
     # Without scores, a fixed shuffle spreads the excerpts over the whole text.
@@ -118,7 +118,7 @@ def _excerpts(
             yield drawable(f" […{stop - start:,}…] "), None
 
 
-def _flow(texts: Iterator[tuple[str, int | None]]) -> Iterator[_Word]:
+def _wrap(texts: Iterator[tuple[str, int | None]]) -> Iterator[_Word]:
     """Break lines between words, or between tokens where a word is too long."""
     groups: list[list[tuple[str, int | None]]] = [[]]
     for text, position in texts:
@@ -194,7 +194,7 @@ def _draw_text(
     ax.set_axis_off()
 
 
-def _draw_key(figure: Figure, picked: str, window: int) -> None:
+def _draw_legend(figure: Figure, picked: str, window: int) -> None:
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 

@@ -103,8 +103,10 @@ def logit_lens(
     stop = index_in(len(indices), token, "token") + 1
     span = slice(max(stop - _LENS_TOKENS, 0), stop)
     indices, positions = indices[span], positions[span]
-    guesses = [_guess(model, _streams(trace, n, (batch, indices), model.dtype)) for n in layers]
-    best, chances = (np.array(part) for part in zip(*guesses, strict=True))
+    predictions = [
+        _predict(model, _streams(trace, n, (batch, indices), model.dtype)) for n in layers
+    ]
+    best, probs = (np.array(part) for part in zip(*predictions, strict=True))
 
     figure = new_figure(
         "Logit lens: the likeliest next token after each layer",
@@ -112,10 +114,10 @@ def logit_lens(
         1.9 + 0.22 * max(len(layers), 8),
     )
     ax = figure.subplots()
-    drawn = ax.imshow(chances, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
+    drawn = ax.imshow(probs, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
     for (y, x), guess in np.ndenumerate(best):
         text = short(token_texts(tokenizer, [guess])[0], 11)
-        colour = "white" if chances[y, x] > 0.6 else "black"
+        colour = "white" if probs[y, x] > 0.6 else "black"
         ax.text(x, y, text, ha="center", va="center", color=colour, **as_text(8))
     texts = token_texts(tokenizer, trace._per_token("tokens")[batch, indices].tolist())
     labels = [f"{short(text, 11)}\n{at}" for text, at in zip(texts, positions, strict=True)]
@@ -132,8 +134,8 @@ def _streams(trace: Trace, layer: int, at: Any, dtype: mx.Dtype) -> Streams:
     return Streams.of(streams, mx.array(values(trace, layer, "ffn.read")[at]) if lagged else None)
 
 
-def _guess(model: Model, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
-    """The model's own last steps, on the streams of an earlier layer."""
+def _predict(model: Model, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
+    """The top token and its probability, from the final mix, norm and head on these streams."""
     x = model.hc_head(streams, model.norm, model.backend)[1]
-    chances = np.array(mx.softmax(project(model.backend, x, precise=[model.head])[0][0], axis=-1))
-    return chances.argmax(axis=-1), chances.max(axis=-1)
+    probs = np.array(mx.softmax(project(model.backend, x, precise=[model.head])[0][0], axis=-1))
+    return probs.argmax(axis=-1), probs.max(axis=-1)

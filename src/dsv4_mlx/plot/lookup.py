@@ -12,7 +12,7 @@ from ..explore.catalog import KINDS, name_of
 
 
 def layers_with(trace: Trace, *kinds: str) -> list[int]:
-    """The layers for which the trace has all those kinds, if the layer can have them."""
+    """The layers for which the trace has each of `kinds` that applies to the layer."""
     if not isinstance(trace, Trace):
         raise Error(
             f"This needs a trace, not a {type(trace).__name__}. "
@@ -30,7 +30,7 @@ def layers_with(trace: Trace, *kinds: str) -> list[int]:
 
 
 def one_layer(trace: Trace, layer: int | None, *kinds: str) -> int:
-    """By default the first of them that has an indexer, or else the first."""
+    """Choose among `layers_with`. By default the first with an indexer, or else the first."""
     found = layers_with(trace, *kinds)
     if layer is None:
         return next((n for n in found if trace.config.plan(n).indexed), found[0])
@@ -52,7 +52,7 @@ def real_values(trace: Trace, layers: list[int], kind: str) -> list[np.ndarray]:
 
 
 def tokens_in(trace: Trace, batch: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where a batch row's real tokens stand in the trace, and their positions."""
+    """The trace indices of a batch row's tokens, without padding, and their sequence positions."""
     positions = trace._per_token("positions")
     if not positions.size:
         raise Error("This trace is empty. Call the model inside the `with` block.")

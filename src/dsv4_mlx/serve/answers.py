@@ -1,4 +1,4 @@
-"""The model's tokens as the events, or the whole reply, of the three chat APIs."""
+"""Turns generated tokens into a Chat Completions, Responses or Messages reply, streamed or not."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from deepseek_recipe import InferenceChunk, InferenceFinishReason, PromptUsage, StreamProcessor
 
 from ..text.decoding import Decoder
-from .calls import CallWatch, respell
+from .calls import ToolCallFilter, respell
 from .conversations import MESSAGES, RESPONSES, Api, prepare
 from .exchange import Exchange, event
 from .refusal import Refusal
@@ -25,26 +25,28 @@ class Answer(Exchange):
         self._prepared = prepare(api, body, self._id, tokenizer, settings)
         super().__init__(self._prepared.work, body.get("stream", False))
         self._decoder = Decoder(tokenizer)
-        self._watch = CallWatch(self._prepared.parsing.parse_tool_calls, self._prepared.single_call)
+        self._calls = ToolCallFilter(
+            self._prepared.parsing.parse_tool_calls, self._prepared.single_call
+        )
         self._processor: StreamProcessor | None = None
         self._whole: Any = None
         self._sent = 0
 
     def push(self, output: Output) -> str:
         chunks: list[InferenceChunk] = []
-        watch = self._watch
+        calls = self._calls
         if self._processor is None:
-            # The first event carries the cached count, which is known only now.
+            # The first event carries the count of cached prompt tokens, which is known only now.
             self._processor, chunks = self._start(output.prompt_tokens, output.cached_tokens)
-        # Token by token, so that usage ends at a stop string however many were drafted.
+        # Token by token, so that usage ends at a stop string even with speculative decoding.
         for token in output.tokens:
-            if not watch.done:
-                chunks.append(InferenceChunk.text(watch.feed(self._decoder.decode([token])), 1))
-        if output.finish_reason or watch.done:
-            chunks.append(InferenceChunk.text(watch.feed([self._decoder.flush()], last=True)))
-            # Told "tool_calls", a client would run half a call.
-            cut = output.finish_reason == "length" or watch.cut_short
-            reason = InferenceFinishReason.Length if cut and not watch.done else None
+            if not calls.done:
+                chunks.append(InferenceChunk.text(calls.feed(self._decoder.decode([token])), 1))
+        if output.finish_reason or calls.done:
+            chunks.append(InferenceChunk.text(calls.feed([self._decoder.flush()], last=True)))
+            # Report a truncated call as "length". Given "tool_calls", a client would run it.
+            cut = output.finish_reason == "length" or calls.cut_short
+            reason = InferenceFinishReason.Length if cut and not calls.done else None
             chunks.append(InferenceChunk.finish(reason or InferenceFinishReason.Stop))
         events = []
         for chunk in chunks:
@@ -69,7 +71,7 @@ class Answer(Exchange):
         prepared = self._prepared
         self._whole = self._api.response(self._id, self._name, int(time.time()), size, cached)
         usage = PromptUsage(prompt_tokens=size, prompt_cache_hit_tokens=cached)
-        opened = InferenceChunk.text(self._watch.feed(prepared.opened))
+        opened = InferenceChunk.text(self._calls.feed(prepared.opened))
         processor = StreamProcessor(prepared.generator, prepared.parsing)
         return processor, [InferenceChunk.ready(prompt_usage=usage), opened]
 

@@ -33,7 +33,7 @@ Prepare = Callable[[dict[str, Any], Any, Settings], Exchange]
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Not yet listening, so clients are refused and not kept waiting while the model loads."""
+    """Bind without listening, so that clients are refused, not stalled, while the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM

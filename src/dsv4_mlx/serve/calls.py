@@ -1,4 +1,4 @@
-"""The model's output on its way to deepseek-recipe's parser.
+"""Filters the model's output before deepseek-recipe parses tool calls out of it.
 
 That parser trusts its text: it takes a call that was cut short for a whole one, and copies names
 and values into JSON unchecked. So it is given only well-formed tags, which are written here.
@@ -15,7 +15,7 @@ from ..text.messages import Control, to_json
 from ..text.releases import DSML, END_THINK
 from ..text.template import is_json
 
-# The parser is told to look for two noncharacters, which only the real tokens are turned into.
+# The parser is told to look for two Unicode noncharacters, which stand in for the real tokens.
 # A reply that quotes `</think>` or a call from some file therefore stays text.
 _DSML, _END_THINK = "\ufdd0", "\ufdd1"
 SPECIAL_TOKENS = SpecialTokens(dsml=_DSML, thinking_end=_END_THINK)
@@ -32,12 +32,12 @@ _LONGEST_TAG = 400
 
 
 def respell(text: str) -> str:
-    """Marks that turned out to be content, under their own names again."""
+    """Replace stand-ins that turned out to be content with their tokens' text."""
     return text.translate(_SPELLED)
 
 
-class CallWatch:
-    """Follows the tags of a reply. The result does not depend on how the text is split.
+class ToolCallFilter:
+    """Rewrites a reply's tool-call tags. The result does not depend on how the text is chunked.
 
     Args:
         tools: Whether calls are expected. If not, their tags are text.
@@ -47,19 +47,19 @@ class CallWatch:
     def __init__(self, tools: bool, single: bool) -> None:
         self._tools, self._single = tools, single
         self._pending = ""
-        self._whole = 0
+        self._complete_calls = 0
         self._in_block = self._in_call = self._in_value = False
         self._json: list[str] | None = None
-        """A value that is held until it can be checked."""
+        """A parameter's value, buffered until it is complete and can be checked as JSON."""
 
     @property
     def done(self) -> bool:
         """The one call that was allowed is complete."""
-        return self._single and self._whole > 0
+        return self._single and self._complete_calls > 0
 
     @property
     def cut_short(self) -> bool:
-        return self._in_call or (self._in_block and not self._whole)
+        return self._in_call or (self._in_block and not self._complete_calls)
 
     def feed(self, pieces: Iterable[str], last: bool = False) -> str:
         text = self._pending + "".join(
@@ -103,7 +103,7 @@ class CallWatch:
             # Models leave closing tags out, so an outer one closes the inner ones too.
             out = self._end_value()
             if self._in_call and kind != "parameter":
-                self._in_call, self._whole = False, self._whole + 1
+                self._in_call, self._complete_calls = False, self._complete_calls + 1
                 out += f"</{_DSML}invoke>\n"
             return out
         if kind == "parameter" and self._in_call and not self._in_value and name is not None:
@@ -118,7 +118,7 @@ class CallWatch:
         return out + (f'<{_DSML}invoke name="{respell(name)}">\n' if self._in_call else "")
 
     def _end_value(self) -> str:
-        """A value that should be JSON and is not goes on as a string, for the tool to judge."""
+        """A value that should be JSON but is invalid is passed on as a string for the tool."""
         if not self._in_value:
             return ""
         value = "".join(self._json or ())

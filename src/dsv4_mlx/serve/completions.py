@@ -27,7 +27,7 @@ def _prompt(given: Any, tokenizer: Any, context: int) -> list[int]:
         (given,) = given
     if isinstance(given, str):
         require_fit(tokenizer, [given], context)
-        # This prompt is the caller's own formatting, so the control tokens in it are meant.
+        # This prompt is the caller's own formatting, so the control tokens in it are real.
         ids = encode_raw(tokenizer, given)
         bos = tokenizer.bos_token_id
         return ids if ids[:1] == [bos] else [bos, *ids]

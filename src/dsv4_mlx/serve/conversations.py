@@ -1,7 +1,7 @@
 """Chat Completions, Responses and Messages requests as prompts.
 
-deepseek-recipe reads the three formats. The prompt is rendered here, since its own renderer knows
-one release's effort names only, and its sampling values are those of DeepSeek's service.
+deepseek-recipe parses the three formats. Rendering and sampling options are handled here, since it
+knows only one release's reasoning efforts, and applies the sampling limits of DeepSeek's service.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Prepared:
     """deepseek-recipe's writer of this API's events."""
     parsing: recipe.ParsingOptions
     opened: list[str]
-    """The start of a forced call: it ends the prompt, and the parser must see it too."""
+    """The start of a forced tool call, prefilled in the prompt and fed to the parser too."""
     single_call: bool
 
 
@@ -85,7 +85,11 @@ def prepare(
 
     stage = _stage(messages[-1] if continued else None) if thinking else None
     budget = None
-    if stage and stage.starts_in_reasoning() and (most := _at(body, "thinking", "budget_tokens")):
+    if (
+        stage
+        and stage.starts_in_reasoning()
+        and (most := _nested(body, "thinking", "budget_tokens"))
+    ):
         budget = Budget(most, *tokenizer.convert_tokens_to_ids([END_THINK, DSML]))
     parsing = recipe.ParsingOptions(
         parse_tool_calls=request.parsing_options.parse_tool_calls,
@@ -94,7 +98,7 @@ def prepare(
         special_tokens=SPECIAL_TOKENS,
     )
     single = body.get("parallel_tool_calls") is False or bool(
-        _at(body, "tool_choice", "disable_parallel_tool_use")
+        _nested(body, "tool_choice", "disable_parallel_tool_use")
     )
     work = work_for(prompt, size, body, settings, budget)
     return Prepared(work, generator, parsing, opened, single)
@@ -108,7 +112,7 @@ def _encode(whole: Chat, tokenizer: Any, context: int) -> tuple[list[int] | Chat
     return whole if encoded.images else ids, len(ids) + len(encoded.images) * (IMAGE_TOKENS - 1)
 
 
-def _at(body: Mapping[str, Any], name: str, member: str) -> Any:
+def _nested(body: Mapping[str, Any], name: str, member: str) -> Any:
     return body[name].get(member) if isinstance(body.get(name), dict) else None
 
 
@@ -117,11 +121,11 @@ def _thinking(api: Api, body: Mapping[str, Any], settings: Settings) -> tuple[bo
     efforts = (
         body.get("reasoning_effort"),
         extra.get("reasoning_effort"),
-        _at(body, "reasoning", "effort"),
-        _at(body, "output_config", "effort"),
+        _nested(body, "reasoning", "effort"),
+        _nested(body, "output_config", "effort"),
     )
     effort = next((effort for effort in efforts if effort is not None), None)
-    kind = _at(body, "thinking", "type")
+    kind = _nested(body, "thinking", "type")
     switches = (
         False if effort == "none" else None,
         kind and kind != "disabled",
@@ -132,7 +136,7 @@ def _thinking(api: Api, body: Mapping[str, Any], settings: Settings) -> tuple[bo
         True if effort is not None else None,
     )
     asked = next((switch for switch in switches if switch is not None), None)
-    choice = _at(body, "tool_choice", "type") or body.get("tool_choice")
+    choice = _nested(body, "tool_choice", "type") or body.get("tool_choice")
     if choice in ("required", "any", "tool", "function", "custom"):
         if asked:
             raise Refusal("A forced tool call leaves no room to think. Turn thinking off for it.")
@@ -147,8 +151,8 @@ def _convert(
     given = {key: body[key] for key in _READ_BY_RECIPE if key in body} | {"model": _ALIAS}
     if api is CHAT:
         if isinstance(given.get("messages"), list):
-            given["messages"] = [_respelled(message) for message in given["messages"]]
-        if usage := body.get("stream") and _at(body, "stream_options", "include_usage"):
+            given["messages"] = [_with_aliases(message) for message in given["messages"]]
+        if usage := body.get("stream") and _nested(body, "stream_options", "include_usage"):
             given["stream_options"] = {"include_usage": usage}
     if api is RESPONSES:
         given |= {k: body[k] for k in ("max_output_tokens", "temperature", "top_p") if k in body}
@@ -161,7 +165,8 @@ def _convert_responses(
     given: dict[str, Any], options: Any, reply_id: str, name: str
 ) -> tuple[Any, Any]:
     echo = recipe.ResponsesRequest(json.dumps(given | {"input": ""})).echo()
-    # Those were for the echo. Conversion would hold them to the limits of DeepSeek's service.
+    # The sampling fields were only for the response to echo. `convert` would hold them to the
+    # limits of DeepSeek's service, so it does not get them.
     request = recipe.ResponsesRequest(
         json.dumps({key: given[key] for key in (*_READ_BY_RECIPE, "model") if key in given})
     )
@@ -171,8 +176,8 @@ def _convert_responses(
     return converted, generator.with_namespace_tool_map(namespaces).with_echo(echo)
 
 
-def _respelled(message: Any) -> Any:
-    """OpenAI's newer name for the system role, and mlx-lm's and vLLM's for reasoning."""
+def _with_aliases(message: Any) -> Any:
+    """Accept OpenAI's `developer` role, and the `reasoning` field of mlx-lm and vLLM."""
     if not isinstance(message, dict):
         return message
     message = dict(message)

@@ -1,4 +1,4 @@
-"""One request from the queue to its last byte: keep-alives, failures and hang-ups."""
+"""One request from the queue to its last byte: keep-alives, failures and disconnects."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Reply(Response):
             return await refusal.response()(scope, receive, send)
         tasks = [
             asyncio.create_task(self._write(outputs, scope, receive, send)),
-            asyncio.create_task(_hang_up(receive)),
+            asyncio.create_task(_disconnected(receive)),
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -78,7 +78,7 @@ class Reply(Response):
                 async with asyncio.timeout_at(due):
                     output = await outputs.get()
             except TimeoutError:
-                # JSON may start with white space.
+                # A reply that is not streamed is kept alive by white space, which JSON allows.
                 text = exchange.ping() if exchange.stream else "\n"
             else:
                 if isinstance(output, Refusal):
@@ -110,6 +110,6 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -70,7 +70,7 @@ def each(rule: Rule) -> Rule:
 
 
 def _objects(value: Any, where: str) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """Other shapes are deepseek-recipe's to refuse."""
+    """The objects in a list. Anything else is skipped, and deepseek-recipe refuses it later."""
     for n, member in enumerate(value if isinstance(value, list) else ()):
         if isinstance(member, dict):
             yield member, f"{where}[{n}]"
@@ -78,7 +78,7 @@ def _objects(value: Any, where: str) -> Iterator[tuple[Mapping[str, Any], str]]:
 
 @dataclass(frozen=True)
 class Content:
-    """Messages and their parts, at any depth, of which only these types reach the model."""
+    """A rule for messages: their content parts, at any depth, must be images or of `types`."""
 
     types: tuple[str, ...]
 
@@ -195,7 +195,7 @@ RESPONSES = record(
     parallel_tool_calls=_FLAG,
     reasoning=record(effort=anything, summary=anything),
     text=record(format=_PLAIN, verbosity=only("medium", why="the model has no such setting")),
-    # It asks for reasoning that can be sent back, and ours can be, in the clear.
+    # Clients ask for this so as to send reasoning back later. Ours can be, as plain text.
     include=each(only("reasoning.encrypted_content", why="there is no such output")),
     truncation=only("disabled", why="a prompt is never shortened"),
     background=only(False, why=_STATELESS),

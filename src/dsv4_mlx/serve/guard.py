@@ -1,4 +1,4 @@
-"""Who may call, and how much they may send."""
+"""Checks of a request's Host, Origin and API key, and limits on its body."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ class Guard:
         await self.app(scope, receive, send)
 
     def _check(self, headers: Headers, path: str) -> None:
-        # A page whose own name resolves to 127.0.0.1 is same-origin, but still sends that name.
+        # DNS rebinding: a page whose name resolves to 127.0.0.1 still sends that name as Host.
         host = _HOST.fullmatch(headers.get("host", "").lower())
         if self.local and not (host and is_loopback(host["v6"] or host["name"])):
             raise Refusal("The Host header must be 127.0.0.1 or localhost. Call it so.", 403)
-        # The server has no pages, so every origin is another's.
+        # The server has no pages, so any request from a browser page is cross-origin.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             raise Refusal("Calls from web pages are not allowed. Call from a program.", 403)
         if self.api_key is None or path == "/health":
@@ -85,14 +85,15 @@ def parse_body(data: bytes) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise Refusal("The body must be a JSON object.")
     if _SURROGATE.search(data):
-        # Agents that cut a tool's output by UTF-16 units leave half a pair. It becomes U+FFFD.
+        # Agents that cut a tool's output by UTF-16 units leave half a surrogate pair.
+        # It becomes U+FFFD.
         wide = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass")
         body = json.loads(wide.decode("utf-16", "replace"))
     return body
 
 
 def _check_size(data: bytes) -> None:
-    """Before parsing, which would recurse and allocate as the sender chose."""
+    """Limit depth and value count first, since the parser's recursion and memory follow them."""
     too_many = Refusal(f"The body has over {MAX_VALUES:,} JSON values. Send fewer.", 413)
     parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES)
     outside = b"".join(parts[::2])

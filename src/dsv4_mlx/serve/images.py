@@ -14,7 +14,7 @@ from .refusal import Refusal
 
 TYPES = ("image", "image_url", "input_image")
 
-# deepseek-recipe marks an image's place in the text. No message can guess this mark.
+# deepseek-recipe marks an image's place in the text. A random mark cannot be forged by a message.
 _MARK = f"<{uuid.uuid4().hex}>"
 _AROUND_MARK = re.compile(f"(?:\n\n)?({_MARK})(?:\n\n(?!{_MARK}))?")
 SPECIAL_TOKENS = recipe.SpecialTokens(image=_MARK)
@@ -23,7 +23,7 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
 def check(part: Mapping[str, Any], where: str) -> None:
-    """Before conversion, which would put a note in the place of an image that it cannot use."""
+    """Refuse an unusable image. deepseek-recipe would silently replace it with a note."""
     source = part.get("source") or part.get("image_url")
     given = source if isinstance(source, dict) else {"url": source}
     if given.get("type") != "base64" and not _DATA_URL.match(str(given.get("url"))):

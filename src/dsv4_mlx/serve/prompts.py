@@ -1,4 +1,4 @@
-"""From a checked request to the work that the model is given."""
+"""Turns a validated request into a `Work` item: its prompt, length limit and sampling options."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BLOCK, _SLACK = 1 << 16, 32
 
 
 def encode_raw(tokenizer: Any, text: str) -> list[int]:
-    """Unlike `encode`, the batch form lets the model's thread run meanwhile."""
+    """Unlike `encode`, the batch form releases the GIL, so the model's thread keeps running."""
     return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
@@ -48,7 +48,7 @@ def work_for(
         options["seed"] = body["seed"]
     if options.get("top_k") == -1:
         options["top_k"] = 0
-    # Only the likeliest token is left. To mlx-lm's samplers, a top_p of 0 would mean no limit.
+    # In these APIs a top_p of 0 means greedy. To mlx-lm's samplers it would mean no limit.
     if body.get("top_p") == 0:
         options |= {"temp": 0.0, "top_p": 1.0}
     return Work(prompt, size, min(asked, settings.context - size), options, budget)

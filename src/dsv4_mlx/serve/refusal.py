@@ -26,7 +26,7 @@ class Refusal(Error):
         self.status, self.code = status, code
 
     def body(self) -> dict[str, Any]:
-        """OpenAI's clients and Anthropic's each find their own fields in this."""
+        """One error body, with the fields that OpenAI's clients and Anthropic's each expect."""
         kind = _TYPES.get(self.status, "invalid_request_error")
         error = {"type": kind, "message": str(self), "code": self.code or kind, "param": None}
         return {"type": "error", "error": error}

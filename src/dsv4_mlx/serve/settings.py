@@ -11,7 +11,7 @@ MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 """Arrays, objects and their members, in one body. Each costs far more memory than its bytes."""
 IMAGE_TOKENS = 1024
-"""The most that one image becomes."""
+"""The most tokens that one image takes."""
 MAX_CONNECTIONS = 200
 """Under the 256 open files that macOS allows a process by default."""
 
@@ -29,5 +29,5 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     max_queue: int = 32
     keep_alive: float = 10.0
-    """Seconds of silence after which a reply sends something that clients skip."""
+    """Seconds of silence after which a reply sends a keep-alive."""
     upload_timeout: float = 60.0

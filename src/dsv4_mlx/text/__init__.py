@@ -1,1 +1,1 @@
-"""Text in and out of a model."""
+"""The tokenizer, the chat format, detokenising and image preprocessing."""

@@ -1,7 +1,7 @@
-"""A conversation as a prompt.
+"""Renders a conversation in DeepSeek's chat format.
 
 A prompt is built as pieces, each a control token or plain text, and only the former can become a
-control id. So nothing that a user or a tool writes can pass for the format's own marks.
+control id. So nothing that a user or a tool writes can inject a special token.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
 )
-_MARKS = re.compile(f"({DSML}|{THINK}|{END_THINK})")
+_CONTROL_TOKENS = re.compile(f"({DSML}|{THINK}|{END_THINK})")
 
 
 class Encoded(list[int]):
@@ -43,7 +43,7 @@ def encode_chat(
 ) -> Encoded:
     """The prompt's ids. Takes the options of `pieces`; the release defaults to the tokenizer's.
 
-    `_reply_start` is for the server, which begins some replies for the model.
+    `_reply_start` is appended. The server prefills a reply with it, as for a forced tool call.
     """
     if unknown := options.keys() - set(OPTIONS):
         raise Error(
@@ -57,12 +57,12 @@ def encode_chat(
 
 
 def render_chat(messages: Messages, **options: Any) -> str:
-    """The prompt as text, for reading. Encoding it would make control tokens of typed ones."""
+    """The prompt as text, for reading. Encoding it would turn typed `<think>` into the token."""
     return "".join(pieces(messages, **options))
 
 
 def release_of(tokenizer: Any) -> releases.Release:
-    """Read off the tool parser, which the tokenizers of `load` and `mlx_lm.load` both carry."""
+    """The tokenizer's chat format. Both `load` and `mlx_lm.load` leave it on the tool parser."""
     return getattr(getattr(tokenizer, "tool_parser", None), "release", releases.PREVIEW)
 
 
@@ -90,37 +90,38 @@ def pieces(
         add_generation_prompt: Open the assistant's turn, unless the last message is its own.
         continue_final_message: Leave the last message open.
     """
-    style = releases.named(release)
-    effort = style.effort_text(reasoning_effort)
-    turns = read_turns(messages, tools, style)
+    form = releases.named(release)
+    effort = form.effort_text(reasoning_effort)
+    turns = read_turns(messages, tools, form)
     add_generation_prompt = add_generation_prompt and not continue_final_message
-    asked = [n for n, turn in enumerate(turns) if _asks(turn, n)]
+    asked = [n for n, turn in enumerate(turns) if _is_query(turn, n)]
     keep_all = not drop_thinking or any(turn.tools for turn in turns)
     kept_from = asked[-1] if asked and not keep_all else 0
 
     out: list[str] = [Control(BOS)]
     effort = effort if enable_thinking else ""
-    if style.system_token and (effort or turns[0].role == "system"):
+    if form.system_token and (effort or turns[0].role == "system"):
         out.append(Control(SYSTEM))
     out.append(effort)
     for n, turn in enumerate(turns):
         thinks = enable_thinking and n >= kept_from
         if turn.role == "assistant":
             is_open = continue_final_message and n == len(turns) - 1
-            out += _answer(style, turn, thinks, n > 0 and turns[n - 1].task is not None, is_open)
+            after_task = n > 0 and turns[n - 1].task is not None
+            out += _assistant_turn(form, turn, thinks, after_task, is_open)
         else:
-            out += _question(style, turn, first=n == 0)
+            out += _input_turn(form, turn, first=n == 0)
         if turn.task and (n == len(turns) - 1 or turns[n + 1].role == "assistant"):
-            out += _opening(enable_thinking) if turn.task == "action" else []
+            out += _generation_prompt(enable_thinking) if turn.task == "action" else []
             out.append(Control(TASKS[turn.task]))
     if add_generation_prompt and turns[-1].role != "assistant" and not turns[-1].task:
-        out += _opening(enable_thinking)
+        out += _generation_prompt(enable_thinking)
     return out
 
 
 def encode_pieces(tokenizer: Any, prompt: Sequence[str]) -> Encoded:
     full = tokenizer.backend_tokenizer
-    # The same model, shared and not copied, but with no added tokens to match in the text.
+    # The same BPE model, shared and not copied, but with no added tokens to match in the text.
     plain = Tokenizer(full.model)
     plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
     ids = Encoded()
@@ -129,14 +130,14 @@ def encode_pieces(tokenizer: Any, prompt: Sequence[str]) -> Encoded:
         if is_control:
             ids += (_control_id(full, token) for token in group)
         elif text := "".join(group):
-            # Unlike `encode`, the batch form lets other threads run meanwhile.
+            # Unlike `encode`, the batch form releases the GIL.
             ids += plain.encode_batch_fast([_well_formed(text)])[0].ids
     return ids
 
 
 def markup(text: str) -> list[str]:
-    """Text of the format's own, with the control tokens in it marked as such."""
-    return [Control(part) if n % 2 else part for n, part in enumerate(_MARKS.split(text))]
+    """Split the format's own text into plain strings and `Control`s. Never pass a user's text."""
+    return [Control(part) if n % 2 else part for n, part in enumerate(_CONTROL_TOKENS.split(text))]
 
 
 def _control_id(backend: Tokenizer, token: str) -> int:
@@ -154,51 +155,51 @@ def _well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _asks(turn: Turn, index: int) -> bool:
+def _is_query(turn: Turn, index: int) -> bool:
     return turn.role in ("user", "developer") or (turn.role == "system" and index > 0)
 
 
-def _opening(thinks: bool) -> list[str]:
+def _generation_prompt(thinks: bool) -> list[str]:
     return [Control(ASSISTANT), Control(THINK if thinks else END_THINK)]
 
 
-def _question(style: releases.Release, turn: Turn, first: bool) -> Iterator[str]:
+def _input_turn(form: releases.Release, turn: Turn, first: bool) -> Iterator[str]:
     if turn.role != "system":
         yield Control(REMINDER if turn.role == "latest_reminder" else USER)
     elif not first:
-        yield Control(SYSTEM) if style.system_token else "\n\n"
+        yield Control(SYSTEM) if form.system_token else "\n\n"
     yield from turn.content
     if turn.tools:
-        yield from markup(f"\n\n{style.before_tools}")
+        yield from markup(f"\n\n{form.before_tools}")
         yield "\n".join(turn.tools) + releases.AFTER_TOOLS
 
 
-def _answer(
-    style: releases.Release, turn: Turn, thinks: bool, to_task: bool, is_open: bool
+def _assistant_turn(
+    form: releases.Release, turn: Turn, thinks: bool, after_task: bool, is_open: bool
 ) -> Iterator[str]:
     text = "".join(turn.content)
-    if not to_task:
-        yield from _opening(thinks)
+    if not after_task:
+        yield from _generation_prompt(thinks)
         if thinks:
             yield turn.reasoning
             if text or turn.calls or not is_open:
                 yield Control(END_THINK)
     yield text
     if turn.calls:
-        yield from markup(f"\n\n<{style.calls}>\n")
+        yield from markup(f"\n\n<{form.calls}>\n")
         for call in turn.calls:
-            yield from _invoke(style, call)
-        yield from markup(f"</{style.calls}>")
+            yield from _tool_call(form, call)
+        yield from markup(f"</{form.calls}>")
     if not is_open:
         yield Control(EOS)
 
 
-def _invoke(style: releases.Release, call: Call) -> Iterator[str]:
-    yield from markup(f"<{style.invoke}")
+def _tool_call(form: releases.Release, call: Call) -> Iterator[str]:
+    yield from markup(f"<{form.invoke}")
     yield f' name="{call.name}">' + ("" if call.arguments else "\n")
     for name, value in call.arguments.items():
-        yield from markup(f"\n<{style.parameter}")
+        yield from markup(f"\n<{form.parameter}")
         is_text = isinstance(value, str)
         yield f' name="{name}" string="{to_json(is_text)}">{value if is_text else to_json(value)}'
-        yield from markup(f"</{style.parameter}>")
-    yield from markup(f"\n</{style.invoke}>\n")
+        yield from markup(f"</{form.parameter}>")
+    yield from markup(f"\n</{form.invoke}>\n")

@@ -1,4 +1,4 @@
-"""Sorts tokens into Engram's classes: ` The`, `the` and `THE` are one."""
+"""The normalised vocabulary that V4.1's Engram hashes n-grams over: ` The` and `THE` are one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def token_classes(tokenizer: Tokenizer) -> list[int]:
     def key_of(number: int) -> str:
         text: str = tokenizer.decode([number], skip_special_tokens=False)
         if "\ufffd" in text:
-            # Part of a character, which only its spelling tells from other parts.
+            # Partial UTF-8 always decodes to U+FFFD, so use the vocabulary's byte-level spelling.
             return str(tokenizer.id_to_token(number))
         folded: str = fold.normalize_str(text)
         return folded if folded == " " else trim.normalize_str(folded) or text

@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def windows(tokenizer: Any, text: str, context: int, limit: int | None) -> list[list[int]]:
-    """The first `limit` tokens, in runs of at most `context` that each start with BOS."""
+    """The first `limit` tokens, in windows of at most `context` that each start with BOS."""
     if tokenizer.bos_token_id is None:
         raise Error("The tokenizer has no BOS token. Use the one that came with the model.")
     text = text if limit is None else text[: limit * _CHARACTERS_PER_TOKEN]

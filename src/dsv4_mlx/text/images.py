@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 128_000_000
 """Room for a 108-megapixel photograph, which takes 0.4 GB once it is decoded."""
-# Not all that Pillow knows: for some it would start another program.
+# Not every format that Pillow knows: for some, such as EPS, it would start another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 _GREY = (127, 127, 127)
 _MARKERS = 2
-"""The tokens that open and close a span."""
+"""The start and end tokens around an image's span of tokens."""
 
 
 class Picture(NamedTuple):
@@ -34,7 +34,7 @@ class Picture(NamedTuple):
 
 
 def read_image(source: Any, config: VisionConfig, label: str = "The image") -> Picture:
-    """`source` is a file's path or bytes, or a PIL image. Messages call the last two `label`."""
+    """`source` is a file's path or bytes, or a PIL image. Errors call the last two `label`."""
     image = decode_image(source, label)
     from PIL import ImageOps
 
@@ -50,7 +50,7 @@ def read_image(source: Any, config: VisionConfig, label: str = "The image") -> P
 
 
 def span_of(width: int, height: int, config: VisionConfig) -> int:
-    """The tokens for a canvas: one for each cell, and one that ends each row of cells."""
+    """An image's token count: one per cell of merged patches, one per row's end, two markers."""
     cell = config.patch_size * config.downsample_ratio
     return math.ceil(height / cell) * (math.ceil(width / cell) + 1) + _MARKERS
 
@@ -66,7 +66,7 @@ def canvas_size(width: float, height: float, config: VisionConfig) -> tuple[int,
     size = patch * math.ceil(width / patch), patch * math.ceil(height / patch)
     if span_of(*size, config) <= config.max_image_tokens:
         return size
-    # The grid of this shape that would fill the span exactly: rows * (columns + 1) = room.
+    # Solve for the grid of this aspect ratio that uses every token: rows * (columns + 1) = room.
     room, slope = config.max_image_tokens - _MARKERS, height / width
     columns = math.sqrt(room / slope + 0.25) - 0.5
     if columns < 1:
@@ -79,7 +79,7 @@ def canvas_size(width: float, height: float, config: VisionConfig) -> tuple[int,
 
 
 def decode_image(source: Any, label: str = "The image") -> Image:
-    """Upright and in RGB. Of an animation, the first frame."""
+    """The image in RGB, with its EXIF rotation applied. Of an animation, the first frame."""
     try:
         from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:

@@ -14,7 +14,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 
 
 class Control(str):
-    """The spelling of a control token, where the format itself put it."""
+    """A real control (special) token, as opposed to a user's text that spells one."""
 
 
 class Placeholder(Control):
@@ -39,6 +39,7 @@ class Turn:
     tools: list[str] = field(default_factory=list)
     """One line of JSON each."""
     task: str | None = None
+    """A key of `releases.TASKS`."""
 
 
 def to_json(value: Any) -> str:
@@ -58,7 +59,8 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
         if not release.images and any(isinstance(piece, Placeholder) for piece in turn.content):
             raise Error(f"{where} has an image, and {release.name} reads only text. Use V4.1.")
         last = turns[-1] if turns else None
-        # V4 has no mark for later system text. Moving it to the front would spoil the cache.
+        # V4 has no token for a later system message, so it becomes user text. Moving it to the
+        # front would invalidate the prefix cache.
         if turn.role == "system" and last and last.role != "system" and not system_anywhere:
             turn.role = "user"
         merges = turn.role == "user" or (turn.role == "system" and not system_anywhere)
@@ -76,7 +78,7 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
 
 
 def _results_in_call_order(messages: Sequence[Any]) -> list[tuple[Mapping[str, Any], str]]:
-    """A result carries no id in the prompt, so only its place says which call it answers."""
+    """Sort tool results like their calls: the prompt has no ids, so only order pairs them up."""
     placed: list[tuple[Mapping[str, Any], str]] = []
     groups: list[tuple[dict[str, int], list[int]]] = []
     for n, message in enumerate(messages):

@@ -1,4 +1,7 @@
-"""What differs in the chat format from one release to the next. The wording is DeepSeek's."""
+"""What differs in the chat format from one release to the next. The wording is DeepSeek's.
+
+There are three: V4's preview, V4's update named 0731 after its date, and V4.1.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,12 @@ REMINDER = "<｜latest_reminder｜>"
 THINK, END_THINK = "<think>", "</think>"
 IMAGE = "<｜deepseek_image｜>"
 DSML = "｜DSML｜"
+"""The token that starts the name of every tag in a tool call."""
 TASKS = {
     name: f"<｜{name}｜>"
     for name in ("action", "query", "authority", "domain", "title", "read_url")
 }
+"""Tokens that ask for a short answer of a fixed kind, such as a title, in place of a reply."""
 
 _ABSOLUTE = (
     "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n"
@@ -136,7 +141,7 @@ def named(name: str) -> Release:
 
 
 def detect(metadata: Mapping[str, Any], label: str = "") -> Release:
-    """From config.json or a GGUF's keys. No key names the release, so this goes by its traces."""
+    """From config.json or a GGUF's keys. No key names the release, so this infers it."""
     if metadata.get("model_type", metadata.get("general.architecture")) in (
         "deepseek_v41",
         "deepseek41",
@@ -144,7 +149,8 @@ def detect(metadata: Mapping[str, Any], label: str = "") -> Release:
         return V41
     ratios = metadata.get("compress_ratios", metadata.get("deepseek4.attention.compress_ratios"))
     layers = metadata.get("num_hidden_layers", metadata.get("deepseek4.block_count"))
-    # DSpark came with 0731. It has three blocks, each with a ratio, where the preview has one.
+    # The DSpark drafter came with 0731. Its three blocks each add an entry to compress_ratios,
+    # where the preview's MTP head adds one.
     spare = len(ratios) - layers if isinstance(ratios, list) and type(layers) is int else 0
     names = f"{metadata.get('general.name')} {label.rstrip('/').rpartition('/')[2]}"
     dated = re.search(r"(?<![0-9a-f])(0731|0813)(?![0-9a-f])", names)

@@ -29,7 +29,9 @@ class Template:
         return "".join(self.pieces(conversation, **given))
 
     def pieces(self, conversation: Messages, **given: Any) -> list[str]:
-        """As with a Jinja template, unknown options are ignored and no turn is opened unasked."""
+        """As with a Jinja template, unknown options are ignored and there is no generation
+        prompt unless `add_generation_prompt` is set.
+        """
         options: dict[str, Any] = {"release": self.release.name, "add_generation_prompt": False}
         options |= {name: given[name] for name in OPTIONS if given.get(name) is not None}
         # DeepSeek's encoder and vLLM have their own names for the switch.
@@ -66,7 +68,10 @@ class ToolParser:
 
     @property
     def response_format(self) -> dict[str, Any]:
-        """The blank line before the calls is the format's. As content it would be sent twice."""
+        """Makes mlx-lm's server treat the blank line before the calls as part of their tag.
+
+        Left in the content, it would be rendered twice when the client sends the turn back.
+        """
         edges = [(f"\n\n{self.start}", "tool"), (self.start, "tool")]
         return {"transitions": {"normal": edges}}
 
@@ -83,13 +88,13 @@ def is_json(text: str) -> bool:
 
 
 def _argument(match: tuple[str, str, str]) -> tuple[str, Any]:
-    """A value that should be JSON and is not goes on as text, for the tool to judge."""
+    """A value that should be JSON but is invalid is passed on as a string for the tool."""
     name, is_text, value = match
     return name, json.loads(value) if is_text != "true" and is_json(value) else value
 
 
 def tokenizer_defaults(release: Release) -> dict[str, str]:
-    """What makes `mlx_lm.load` choose the modules of `install`."""
+    """The tokenizer config that makes `mlx_lm.load` use the modules that `install` registers."""
     name = "deepseek_" + re.sub(r"\W", "_", release.name)
     return {"chat_template_type": name, "tool_parser_type": name}
 

@@ -19,7 +19,7 @@ from .chat import Messages, encode_pieces
 from .releases import BOS, EOS, PREVIEW, Release, detect
 from .template import Template, ToolParser
 
-# GGUF stores only the name of these three splits: digits, CJK and kana, then words.
+# GGUF stores only the pre-tokenizer's name. It splits digits, CJK and kana, then words.
 _SPLIT_NAMES = ("joyai-llm", "deepseek-v3")
 _SPLITS = (
     r"\p{N}{1,3}",
@@ -27,7 +27,7 @@ _SPLITS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
-_CONTROL, _USER_DEFINED = 3, 4
+_CONTROL, _USER_DEFINED = 3, 4  # Values of tokenizer.ggml.token_type.
 
 
 class ChatTokenizer(TokenizerWrapper):
@@ -48,7 +48,7 @@ class ChatTokenizer(TokenizerWrapper):
 
     @property
     def chat_template(self) -> Template:
-        """Programs commonly skip the chat format where this is None."""
+        """Callers such as mlx-lm skip the chat format if this is None, so it must be set."""
         return self._chat_template
 
     def apply_chat_template(
@@ -114,7 +114,8 @@ def gguf_as_json(metadata: Mapping[str, Any], label: str) -> tuple[dict[str, Any
             "Use a GGUF made for ds4 or llama.cpp."
         )
     if _USER_DEFINED not in kinds:
-        # ds4's V4.1 files list `<think>` and its like as ordinary tokens. No merge leads to them.
+        # ds4's V4.1 files list `<think>` and its like as ordinary tokens. They can be told
+        # apart because no BPE merge produces them.
         merged = {merge.replace(" ", "") for merge in merges}
         kinds = [
             kind if kind == _CONTROL or len(token) == 1 or token in merged else _USER_DEFINED
