@@ -15,13 +15,16 @@ from dsv4_mlx.layers.linear import matrix_of, module_for
 GOLDENS = Path(__file__).parents[1] / "goldens" / "gguf"
 
 
+@pytest.mark.parametrize("backend", ["reference", "kernels"])
 @pytest.mark.parametrize("name", gguf_files.RECIPES)
-def test_prefill_then_decode(name, tmp_path):
+def test_prefill_then_decode(name, backend, tmp_path, request):
     case = json.loads((GOLDENS / name / "case.json").read_text())
     golden = np.load(GOLDENS / name / "golden.npz")
     path = gguf_files.make_golden(name, case["seed"], tmp_path / "model.gguf")
     model = dsv4_mlx.load_model(path, dtype="float32", backend="reference", round_trips=False)
     path.unlink()
+    if backend == "kernels":
+        model.backend = request.getfixturevalue("kernels")
     want = golden["logits_unrounded"]
     # Only these columns were kept, and the other 128,768 would take most of the time.
     model.head = module_for(matrix_of(model.head).select(slice(want.shape[1])), nn.Linear)
