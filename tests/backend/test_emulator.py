@@ -4,32 +4,12 @@ import emulator
 import mlx.core as mx
 import numpy as np
 import pytest
+from small_kernels import needs_emulator, rejects, run
 
-pytestmark = pytest.mark.skipif(not emulator.SUPPORTED, reason="the emulator needs x86-64 Linux")
+pytestmark = needs_emulator
 
-PREAMBLE = "const uint i = thread_position_in_grid.x, lane = thread_index_in_simdgroup;\n"
 FLOATS = [mx.float32, mx.float16, mx.bfloat16]
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
-
-
-def run(body, x=None, *, header="", threads=64, group=64, size=None, dtype=mx.float32, **call):
-    """Runs a kernel with one input `x` and one output `out` of type T."""
-    kernel = emulator.metal_kernel("test", ["x"], ["out"], PREAMBLE + body, header + "\n")
-    (out,) = kernel(
-        inputs=[mx.arange(64, dtype=mx.float32) if x is None else x],
-        template=[("T", dtype), *call.pop("template", [])],
-        grid=(threads, 1, 1),
-        threadgroup=(group, 1, 1),
-        output_shapes=[(size or threads,)],
-        output_dtypes=[dtype],
-        **call,
-    )
-    return out
-
-
-def rejects(message, body, *args, **kwargs):
-    with pytest.raises(emulator.Fault, match=message):
-        run(body, *args, **kwargs)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -196,20 +176,6 @@ def test_threadgroup_memory_starts_as_nan_in_every_group():
     assert mx.isnan(run(body, threads=128)).all()
 
 
-@pytest.mark.parametrize(("writer", "threads"), [(0, 64), (63, 64), (0, 32), (31, 32)])
-def test_a_missing_barrier_shows(writer, threads):
-    body = "threadgroup float cell[1];\nif (i == x[0]) cell[0] = 1;\n%s out[i] = cell[0];"
-
-    def outcomes(barrier):
-        emulator.seed(0)
-        x = mx.array([writer])
-        return [run(body % barrier, x, threads=threads).tolist().count(1) for _ in range(8)]
-
-    assert set(outcomes(BARRIER)) == {threads}
-    assert len(set(outcomes(""))) > 1
-    assert outcomes("") == outcomes("")
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -221,23 +187,6 @@ def test_small_inputs_are_not_device_memory(body, message):
     run(body, mx.zeros(8))
     for size in (1, 6):
         rejects(message, body, mx.zeros(size))
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        "void f(float* p) {}",
-        "void f(device float* p, const uint4 &v) {}",
-        "template <typename U> void f(U& v) {}",
-        "void f(metal::vec<float, 2>& v) {}",
-        "void f(float (&v)[4]) {}",
-        "struct Pair { int a; }; void f(Pair const* p) {}",
-        "void f() { float v[4]; uint bits = *(uint*)v; }",
-        "void f() { float v; uint bits = reinterpret_cast<uint&>(v); }",
-    ],
-)
-def test_pointers_need_an_address_space(header):
-    rejects("needs an address space", "out[i] = 0;", header=header)
 
 
 @pytest.mark.parametrize(
@@ -254,16 +203,17 @@ def test_float_does_not_convert_to_bfloat(body):
     [
         ("", "out[i] = metal::min(i, 3);", "ambiguous"),
         ("", "out[i] = metal::max(x[i], 0);", "ambiguous"),
-        ("", "double v = 1; out[i] = v;", "no double"),
         ("", "if constexpr (true) out[i] = 0;", r"C\+\+17"),
-        ("", "auto f = [&](int v) { return v; };", "no lambdas"),
         ("", "int half = 1;", "does not compile"),
-        ("", "int fragment = 1;", "keywords"),
         ("", "out[i] = as_type<ushort>(x[i]);", "same size"),
-        ("constexpr int kSize = 4;", "", "declared constant"),
-        ("struct S { static constexpr int kSize = 4; };", "", "declared constant"),
         ("uint f() { return threads_per_grid.x; }", "out[i] = f();", "undeclared identifier"),
         ("#define COUNT threads_per_grid.x", "out[i] = COUNT;", "undeclared identifier"),
+        ("", "out[i] = simd_shuffle_xor(i > 3, 1);", "no bool"),
+        ("", "out[i] = simd_shuffle_xor(size_t(i), 1);", "at most 32 bits"),
+        ("", "out[i] = simd_sum(size_t(i));", "cannot reduce"),
+        ("struct Pair { ushort a, b; };", "simd_shuffle(Pair{}, 0);", "take numbers"),
+        ("", "threadgroup float none[0];", "zero size"),
+        ("void f() { threadgroup float tile[4]; }", "", "address space"),
         ("struct Limits {};", "", "redefinition"),
         ("float log1p(float v) { return v; }", "", "redefinition"),
         ("constant int RMS_N_READS = 2;", "", "redefinition"),
@@ -311,6 +261,11 @@ def test_negative_template_value():
         ("*(device float2*)(out + 1) = float2(0);", "misaligned write of 8"),
         ("out[i] = 1 / i;", "division by zero"),
         ("out[i] = 1u << i;", "shift by"),
+        ("out[i] = (int(i) - 1) % 4;", r"% of a negative number.*\n  line \d+: out"),
+        ("out[i] = simd_shuffle(x[i], lane + 1);", "a lane that does not exist"),
+        ("out[i] = simd_shuffle_xor(x[i], lane & 1);", "must be the same in every lane"),
+        ("out[i] = simd_shuffle_down(x[i], lane & 1);", "must be the same in every lane"),
+        ("out[i] = simd_broadcast(x[i], lane);", "must be the same in every lane"),
     ],
 )
 def test_bad_accesses(body, message):

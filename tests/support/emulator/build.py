@@ -1,36 +1,22 @@
-"""Compiles kernels with the clang in the ziglang package, and caches them on disk."""
+"""Lints and compiles kernels, and caches them on disk."""
 
 import functools
 import hashlib
 import importlib.metadata
-import importlib.util
 import json
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
-from .faults import Fault
+from .clang import COMMON, CXX, METAL, zig
 from .generate import Signature
 from .instrument import instrument
 from .lint import lint
-from .translate import FILE_NAME, translate
+from .translate import translate
 
 _HERE = Path(__file__).parent
-_COMMON = [
-    *("-target", "x86_64-linux-gnu", "-march=x86-64-v3", "-O2", "-fPIC", "-fvisibility=hidden"),
-    *("-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-fno-color-diagnostics"),
-]
-_CXX = [
-    *("-x", "c++", "-std=c++23", "-nostdinc", "-fno-exceptions", "-fno-rtti"),
-    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
-]
 _CHECKS = "array-bounds,integer-divide-by-zero,shift-exponent,return"
-_METAL = [
-    *("-isystem", str(_HERE / "include"), "-Wno-unknown-attributes", "-ferror-limit=5"),
-    # Only C++23 lets our headers overload members by address space. Kernels are held to C++14.
-    *(f"-Werror=pre-c++{year}-compat-pedantic" for year in (17, 20, 23)),
-    *("-Werror=c++26-extensions", "-Werror=vla"),
+_TO_IR = [
     # As on Metal, half arithmetic rounds at every step.
     "-fexcess-precision=16",
     # Uninitialised floats become NaN.
@@ -49,35 +35,24 @@ def build(source: str, signature: Signature) -> tuple[Path, list[tuple[str, int]
     if not (library.exists() and variables.exists()):
         lint(source)
         text, names = translate(source, signature)
-        ir = _zig("clang", *_COMMON, *_CXX, *_METAL, "-", "-o", "-", stdin=text)
+        ir = zig("clang", *COMMON, *CXX, *METAL, *_TO_IR, "-", "-o", "-", stdin=text)
         ir, sizes = instrument(ir, source, len(signature.buffers))
         # Renames are atomic, so parallel test processes never load half a file.
         with tempfile.TemporaryDirectory(dir=_cache()) as folder:
             code, linked, listing = (Path(folder, name) for name in ("k.o", "k.so", "k.json"))
-            _zig("clang", *_COMMON, "-w", "-x", "ir", "-c", "-", "-o", code, stdin=ir)
-            _zig("ld.lld", "-shared", "-S", "-z", "now", code, _scheduler(), "-o", linked)
+            zig("clang", *COMMON, "-w", "-x", "ir", "-c", "-", "-o", code, stdin=ir)
+            zig("ld.lld", "-shared", "-S", "-z", "now", code, _scheduler(), "-o", linked)
             listing.write_text(json.dumps([(n, sizes.get(i, 0)) for i, n in enumerate(names)]))
             listing.replace(variables)
             linked.replace(library)
     return library, json.loads(variables.read_text())
 
 
-def _zig(*arguments, stdin: str = "") -> str:
-    """Calls the bundled tools directly: `python -m ziglang c++` adds a cache and a libc."""
-    zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
-    done = subprocess.run(
-        [zig, *arguments], input=stdin, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        raise Fault(f"{FILE_NAME} does not compile:\n{done.stderr[:6000]}")
-    return done.stdout
-
-
 @functools.cache
 def _cache() -> Path:
     """A folder for this version of the emulator and of the compiler."""
     digest = hashlib.sha256(importlib.metadata.version("ziglang").encode())
-    for pattern in ("*.py", "include/*", "runtime/*"):
+    for pattern in ("*.py", "lint/*.*", "include/*", "runtime/*"):
         for path in sorted(_HERE.glob(pattern)):
             digest.update(path.read_bytes())
     parent = Path(os.environ.get("XDG_CACHE_HOME") or tempfile.gettempdir())
@@ -95,6 +70,6 @@ def _scheduler() -> Path:
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=_cache()) as folder:
             code = Path(folder, path.name)
-            _zig("clang", *_COMMON, *_CXX, "-c", _HERE / "runtime/scheduler.cpp", "-o", code)
+            zig("clang", *COMMON, *CXX, "-c", _HERE / "runtime/scheduler.cpp", "-o", code)
             code.replace(path)
     return path

@@ -20,6 +20,10 @@ class Kind(IntEnum):
     GROUPS_DIVERGE = 5
     UNWRITTEN = 6
     PARTIAL_MATRIX = 7
+    UNFENCED_READ = 8
+    EARLY_WRITE = 9
+    FOREIGN_READ = 10
+    TOO_LONG = 11
 
 
 class Report(ctypes.Structure):
@@ -38,15 +42,17 @@ _STOPS = {
     0: "has returned",
     1: "waits at a threadgroup barrier",
     2: "waits at a SIMD-group barrier",
-    3: "waits at a shuffle",
+    3: "waits at a shuffle (whose offset or mask must be the same in every lane)",
     4: "waits at a matrix product",
 }
-# By the number that clang gives llvm.ubsantrap.
+# By the number that clang gives llvm.ubsantrap, and by `Trap` in runtime/abi.h.
 _TRAPS = {
     3: "integer division by zero or overflow",
     11: "a function ends without returning a value",
     18: "array index out of bounds",
     20: "shift by a negative count or by the type's width or more",
+    100: "% of a negative number, or by one",
+    101: "a shuffle from a lane that does not exist",
 }
 
 
@@ -55,7 +61,11 @@ def quote(source: str, line: int) -> str:
     return f"  line {line}: {lines[line - 1].strip()}" if 0 < line <= len(lines) else ""
 
 
-def describe(report: Report, source: str, names: list[str], regions: list[Region]) -> str:
+def describe(
+    report: Report, source: str, names: list[str], regions: list[Region], buffers: int
+) -> str:
+    """The regions after the first `buffers` are threadgroup memory."""
+
     def at(site):
         return quote(source, site % (1 << _OP_SHIFT))
 
@@ -74,13 +84,29 @@ def describe(report: Report, source: str, names: list[str], regions: list[Region
         index = region_index(report.address)
         offset = report.address - regions[index].start
         return f"output `{names[index]}` is unwritten at byte {offset} of {regions[index].size}"
-    if report.kind == Kind.PARTIAL_MATRIX:
+    if report.kind == Kind.TOO_LONG:
+        return "the emulator takes at most four million barriers and threadgroups in a launch"
+    if report.kind in (Kind.UNFENCED_READ, Kind.EARLY_WRITE, Kind.FOREIGN_READ):
+        problem = _race(report, names, regions, buffers)
+    elif report.kind == Kind.PARTIAL_MATRIX:
         problem = "a matrix product in a SIMD group of fewer than 32 threads"
     elif report.kind == Kind.TRAP:
         problem = _TRAPS.get(report.address, "undefined behaviour")
     else:
         problem = _bad_access(report, names, regions)
     return f"{problem}, by thread {report.thread} of {group}\n{at(report.site)}"
+
+
+def _race(report, names, regions, buffers):
+    index = region_index(report.address)
+    place = f"byte {report.address - regions[index].start} of `{names[index]}`"
+    other = f"thread {report.other_thread}"
+    if report.kind == Kind.FOREIGN_READ:
+        return f"race: a read of {place}, which another threadgroup wrote"
+    if report.kind == Kind.EARLY_WRITE:
+        return f"race: a write to {place}, with no barrier since {other} read it"
+    flag = "mem_device" if index < buffers else "mem_threadgroup"
+    return f"race: a read of {place}, with no {flag} barrier since {other} wrote it"
 
 
 def _bad_access(report, names, regions):

@@ -21,6 +21,7 @@ _ACCESS = re.compile(
     r"ptr addrspace\(\d\) (%[\w.]+), align (\d+)(.*)"
 )
 _FUNCTION = re.compile(r'@([\w.$]+|"[^"]+")\((\)?)')
+_REMAINDER = re.compile(r"  %\S+ = srem (i\d+) ([^,]+), ([^,]+)")
 _SITE = "%emu.site"
 
 
@@ -51,7 +52,7 @@ class _Rewriter:
         self.lines = _kernel_lines(ir)
         self.functions = {
             _FUNCTION.search(line)[1] for line in re.findall(r"(?m)^define .*", ir)
-        } - {"emu_access"}
+        } - {"emu_access", "emu_remainder"}
         self.threadgroup_bytes = {}
         self.checked = False  # whether the current function has a site
 
@@ -68,6 +69,14 @@ class _Rewriter:
             raise Fault(f"a cast changes a pointer's address space\n{quote(self.source, line)}")
         if access := _ACCESS.match(text):
             return self._access(access, fresh, line or _SITE)
+        if remainder := _REMAINDER.match(text):
+            type_, left, right = remainder.groups()
+            return (
+                f"  {fresh}.o = or {type_} {left}, {right}\n"
+                f"  {fresh}.n = icmp slt {type_} {fresh}.o, 0\n"
+                f"  call void @emu_remainder(i64 {line or _SITE}, i1 zeroext {fresh}.n)"
+                f"{_debug_location(text)}\n{text}"
+            )
         if re.match(r"  (%\S+ = load|store) ", text):
             # Thread memory is not checked, so a misaligned cast there must not crash the process.
             return re.sub(r", align \d+", ", align 1", text)

@@ -7,6 +7,8 @@ import itertools
 import mmap
 import threading
 
+import numpy as np
+
 from .build import build
 from .faults import Fault, Report, describe
 from .generate import read_signature
@@ -67,14 +69,14 @@ class Variant:
         """Takes evaluated, contiguous arrays, and writes into the outputs."""
         regions = [array_region(i, x) for i, x in enumerate(inputs + outputs)] + self._threadgroup
         counts = (len(inputs), len(inputs) + len(outputs), len(regions))
-        flags = bytearray(sum(region.size for region in regions[len(inputs) :]))
+        stamps = np.zeros(2 * sum(region.size for region in regions[len(inputs) :]), np.uint32)
         report = Report()
         with _lock:
             # `Launch` in runtime/scheduler.cpp.
             header = (*grid, *threadgroup, next(_seeds), _stacks()[1], _STACK_BYTES, *counts)
             launch = array.array("Q", itertools.chain(header, *regions))
             failed = self._launch(
-                launch.buffer_info()[0], address_of(flags), initialised, ctypes.addressof(report)
+                launch.buffer_info()[0], stamps.ctypes.data, initialised, ctypes.addressof(report)
             )
         if failed:
-            raise Fault(describe(report, self.source, self._names, regions))
+            raise Fault(describe(report, self.source, self._names, regions, counts[1]))

@@ -5,6 +5,8 @@ import re
 from .generate import Signature
 
 FILE_NAME = "kernel.metal"
+# MLX's explicit instantiation of a kernel that is a template.
+INSTANTIATION = re.compile(r"(?m)^template \[\[host_name.*")
 
 # Clang refuses an automatic variable in another address space.
 _THREADGROUP_VARIABLE = re.compile(
@@ -17,8 +19,11 @@ _FLOAT_LITERAL = re.compile(
 )
 
 
-def translate(source: str, signature: Signature) -> tuple[str, list[str]]:
-    """Returns the C++ and the names of the threadgroup variables, by index."""
+def translate(source: str, signature: Signature, namespace: str = "") -> tuple[str, list[str]]:
+    """Returns the C++ and the names of the threadgroup variables, by index.
+
+    With a `namespace`, the kernel's own text goes inside it.
+    """
     source = _FLOAT_LITERAL.sub(lambda match: match[1] + ("f16" if match[2] else "f"), source)
     start = source.index("[[kernel]] void custom_kernel_")
     names = []
@@ -33,13 +38,14 @@ def translate(source: str, signature: Signature) -> tuple[str, list[str]]:
             f"threadgroup {alias}& {name} = *(threadgroup {alias}*){address};"
         )
 
-    body = re.sub(r"(?m)^template \[\[host_name.*", "", source[start:])
+    body = INSTANTIATION.sub("", source[start:])
     body = _THREADGROUP_VARIABLE.sub(declare, body)
     arguments = [_buffer(type_, i) for i, (type_, _) in enumerate(signature.buffers)]
     arguments += [f"emu::attribute::{name}()" for name in signature.attributes]
+    opening, closing = (f"inline namespace {namespace} {{", "}") if namespace else ("", "")
     text = (
         '#include <mlx_utils.h>\n#include "../runtime/arguments.h"\n'
-        f'#line 1 "{FILE_NAME}"\n{source[:start]}{body}\n#line 1 "entry"\n'
+        f'{opening}\n#line 1 "{FILE_NAME}"\n{source[:start]}{body}\n#line 1 "entry"\n{closing}\n'
         f'extern "C" void emu_kernel() {{ {signature.function}({", ".join(arguments)}); }}\n'
     )
     return text, names

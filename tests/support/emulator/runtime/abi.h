@@ -7,6 +7,7 @@ typedef unsigned int u32;
 typedef unsigned long u64;
 
 constexpr u32 kLanes = 32;
+constexpr u32 kMaxThreads = 512;
 constexpr u32 kRegions = 64;
 
 // A kernel never sees the real address of a buffer or threadgroup array. Its pointers carry a
@@ -18,7 +19,7 @@ struct Region {
   u64 start;      // the address that the kernel sees
   u64 size;
   char* data;
-  char* written;  // a flag per byte; outputs and threadgroup arrays only
+  u32* stamps;    // of writes and then of reads (races.h); outputs and threadgroup arrays only
 };
 
 // Keep in step with `Op` and `Kind` in faults.py.
@@ -28,10 +29,14 @@ enum Op : u32 {
 };
 enum Kind : u32 {
   kNone, kRead, kWrite, kTrap, kLanesDiverge, kGroupsDiverge, kUnwritten, kPartialMatrix,
+  kUnfencedRead, kEarlyWrite, kForeignRead, kTooLong,
 };
 enum Number : u32 { kFloat, kInt, kUint };
+// Traps of our own, numbered after clang's.
+enum Trap : u32 { kNegativeRemainder = 100, kNoSuchLane };
 
 // A site is a hash of the call path (32 bits), a Number (4), an Op (4) and a source line (24).
+// A barrier has its memory flags in place of the Number.
 constexpr u32 kOpShift = 24;
 constexpr u32 kNumberShift = 28;
 
@@ -82,5 +87,8 @@ extern "C" {
 extern emu::State emu_state;
 [[noreturn]] __attribute__((cold)) void emu_fault(
     emu::u64 kind, emu::u64 site, emu::u64 address, emu::u64 size, emu::u64 alignment);
+// Checks and stamps an access to a region that has stamps.
+void emu_stamp(
+    emu::u64 kind, emu::u64 site, emu::u64 address, emu::u64 size);
 }
 #pragma GCC visibility pop

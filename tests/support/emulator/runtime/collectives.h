@@ -51,8 +51,6 @@ inline void multiply_accumulate(State& state) {
 
 inline void collective(State& state, Op op, Number number, u32 lanes) {
   switch (op) {
-    case kSimdBarrier:
-      return;
     case kExchange:
       __builtin_memcpy(state.out, state.in, sizeof state.out);
       for (u32 i = lanes; i < kLanes; ++i) state.out[i] = ~0u;  // missing lanes hold garbage

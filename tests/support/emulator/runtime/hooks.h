@@ -21,11 +21,14 @@ __attribute__((always_inline)) char* emu_access(
   const emu::u64 offset = address - region.start;
   const bool outside = (offset | (region.size - size - offset)) >> 63;
   if (outside || (address & (alignment - 1))) emu_fault(kind, site, address, size, alignment);
-  if (kind == emu::kWrite) {
-    if (!region.written) emu_fault(kind, site, address, size, alignment);
-    __builtin_memset(region.written + offset, 1, size);
-  }
+  if (region.stamps) emu_stamp(kind, site, address, size);
+  else if (kind == emu::kWrite) emu_fault(kind, site, address, size, alignment);
   return region.data + offset;
+}
+
+// Metal leaves % undefined if either operand is negative (specification 3.1).
+__attribute__((always_inline)) void emu_remainder(emu::u64 site, bool negative) {
+  if (negative) emu_fault(emu::kTrap, site, emu::kNegativeRemainder, 0, 0);
 }
 
 }
@@ -33,10 +36,12 @@ __attribute__((always_inline)) char* emu_access(
 
 namespace emu {
 
-// Returns once every lane has arrived and the scheduler has carried out the operation.
-EMU_INLINE Fibre* arrive(Op op, Number number = kFloat) {
+// Returns once every lane has arrived and the scheduler has carried out the operation. `detail` is
+// a Number or memory flags. Lanes that differ in `uniform` count as divergent.
+EMU_INLINE Fibre* arrive(Op op, u32 detail = 0, u64 uniform = 0) {
   Fibre* self = emu_state.current;
-  emu_state.sites[self->lane] = emu_site() | op << kOpShift | number << kNumberShift;
+  emu_state.sites[self->lane] =
+      (emu_site() ^ uniform << 32) | op << kOpShift | detail << kNumberShift;
   return emu_state.current = pass_on(self);
 }
 

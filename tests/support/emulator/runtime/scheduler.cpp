@@ -7,6 +7,7 @@
 
 #include "abi.h"
 #include "collectives.h"
+#include "races.h"
 
 using namespace emu;
 
@@ -17,8 +18,6 @@ void emu_kernel(u64 site);
 }
 
 namespace {
-
-constexpr u32 kMaxThreads = 512;
 
 // The layouts of Launch and Report are repeated in launch.py and faults.py.
 struct Launch {
@@ -40,6 +39,8 @@ State& state = emu_state;
 Fibre scheduler, fibres[kMaxThreads];
 Report* report;
 u64 random_state;
+Order accesses;
+u64 first_threadgroup_region;
 
 u32 random_below(u32 bound) {
   u64 z = random_state += 0x9e3779b97f4a7c15;
@@ -50,6 +51,7 @@ u32 random_below(u32 bound) {
 
 u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 Op op_of(u64 site) { return Op(site >> kOpShift & 15); }
+u32 detail_of(u64 site) { return site >> kNumberShift & 15; }
 
 [[noreturn]] void thread_main(Fibre* self) {
   state.current = self;
@@ -93,7 +95,8 @@ bool run_simdgroup(u32 first, u32 lanes, u64& site) {
     const Op op = op_of(site);
     if (op == kReturn || op == kThreadgroupBarrier) return true;
     if (op == kMatrix && lanes < kLanes) return fail(kPartialMatrix, site, first);
-    collective(state, op, Number(site >> kNumberShift & 15), lanes);
+    if (op == kSimdBarrier) accesses.simdgroup_barrier(detail_of(site), first / kLanes);
+    else collective(state, op, Number(detail_of(site)), lanes);
   }
 }
 
@@ -118,6 +121,8 @@ bool run_threadgroup(const Launch& launch) {
   for (u64 i = launch.first_threadgroup; i < launch.count; ++i)
     __builtin_memset(launch.regions[i].data, 0xff, launch.regions[i].size);
 
+  if (accesses.clock >> 31) return fail(kTooLong, 0, 0);
+  accesses.start_threadgroup();
   const u32 threads = start_threads(launch);
   const u32 simdgroups = (threads + kLanes - 1) / kLanes;
   for (;;) {
@@ -135,6 +140,7 @@ bool run_threadgroup(const Launch& launch) {
       common = site;
     }
     if (op_of(common) == kReturn) return true;
+    accesses.threadgroup_barrier(detail_of(common));
   }
 }
 
@@ -162,38 +168,70 @@ void run_grid(const Launch& launch) {
 }
 
 void check_written(const Region& region) {
-  if (const void* gap = __builtin_memchr(region.written, 0, region.size)) {
+  for (u64 i = 0; i < region.size; ++i) {
+    if (region.stamps[i]) continue;
     report->kind = kUnwritten;
-    report->address = region.start + ((const char*)gap - region.written);
+    report->address = region.start + i;
+    return;
   }
 }
 
-}  // namespace
-
-extern "C" void emu_fault(u64 kind, u64 site, u64 address, u64 size, u64 alignment) {
+[[noreturn]] void stop_thread() {
   Fibre* self = state.current;
-  *report = {kind, site, address, size, alignment, 0, self->index, 0, {}};
   self->next = &scheduler;
   pass_on(self);
   __builtin_unreachable();
 }
 
-// `flags` has a byte for each byte of the outputs and threadgroup arrays.
+template <u32 N>
+__attribute__((always_inline)) inline void stamp(u64 kind, u64 site, u64 address) {
+  const u64 number = (address >> kRegionShift) % kRegions;
+  const Region& region = emu_regions[number];
+  u32* writes = region.stamps + (address - region.start);
+  u32* reads = writes + region.size;
+  const u32 thread = state.current->index;
+  const u32 clash = kind == kWrite
+      ? accesses.write<N>(writes, reads, thread)
+      : accesses.read<N>(writes, reads, number >= first_threadgroup_region, thread);
+  if (!clash) return;
+  const Kind race =
+      kind == kWrite ? kEarlyWrite : clash < accesses.started ? kForeignRead : kUnfencedRead;
+  *report = {race, site, address, N, 0, 0, thread, clash % kTick, {}};
+  stop_thread();
+}
+
+}  // namespace
+
+extern "C" void emu_fault(u64 kind, u64 site, u64 address, u64 size, u64 alignment) {
+  *report = {kind, site, address, size, alignment, 0, state.current->index, 0, {}};
+  stop_thread();
+}
+
+extern "C" void emu_stamp(u64 kind, u64 site, u64 address, u64 size) {
+  if (size == 4) return stamp<4>(kind, site, address);
+  if (size == 16) return stamp<16>(kind, site, address);
+  for (u64 i = 0; i < size; ++i) stamp<1>(kind, site, address + i);
+}
+
+// `stamps` has two zeros for each byte of the outputs and threadgroup arrays.
 extern "C" __attribute__((visibility("default"))) u64 emu_launch(
-    const Launch* launch, char* flags, bool initialised, Report* result) {
+    const Launch* launch, u32* stamps, bool initialised, Report* result) {
   report = result;
   *report = {};
   random_state = launch->seed;
+  accesses = {};
+  first_threadgroup_region = launch->first_threadgroup + 1;
   emu_regions[0] = {0, 1ul << kRegionShift, nullptr, nullptr};
   for (u64 i = 0; i < launch->count; ++i) {
     const auto& given = launch->regions[i];
     emu_regions[i + 1] = {given.start, given.size, given.data, nullptr};
     if (i < launch->first_output) continue;
-    emu_regions[i + 1].written = (char*)__builtin_memset(flags, initialised, given.size);
-    flags += given.size;
+    emu_regions[i + 1].stamps = stamps;
+    stamps += 2 * given.size;
     if (!initialised) __builtin_memset(given.data, 0xff, given.size);
   }
   run_grid(*launch);
+  if (initialised) return report->kind;
   for (u64 i = launch->first_output; i < launch->first_threadgroup && !report->kind; ++i)
     check_written(emu_regions[i + 1]);
   return report->kind;
