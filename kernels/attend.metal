@@ -1,71 +1,11 @@
-// Mixed attention; see ops/attend.py.
+// Attention over the sliding window and the compressed rows; see ops/attend.py.
 //
-// A threadgroup takes BLOCK heads of one token and passes over its rows 32 at a time: first the
+// A threadgroup takes BLOCK heads of one token and passes over its KV rows 32 at a time: first the
 // window, then the compressed rows, in one online softmax. Each SIMD group owns 64 of a row's
-// values, which it decodes from the packed cache straight into tiles. Only partial scores and the
-// softmax weights go through threadgroup memory.
+// channels, which it decodes from the packed cache straight into tiles. Only partial scores and the
+// softmax weights go through threadgroup memory: 32 decoded rows alone would fill Apple's 32 KB.
 
-#include "include/rows.h"
-#include "include/tiles.h"
-
-namespace dsv4 {
-
-// Where the rows of one pass are. A lane's `code` is its row's number in `near`, or `limit` plus
-// its number in `far`.
-struct Sources {
-  const device uchar* near;
-  const device uchar* far;
-  int limit;
-};
-
-template <typename Rows>
-METAL_FUNC const device uchar* row_of(Sources sources, int code, int lane) {
-  const int n = simd_shuffle(code, ushort(lane));
-  return n < sources.limit ? sources.near + size_t(n) * Rows::BYTES
-                           : sources.far + size_t(n - sources.limit) * Rows::BYTES;
-}
-
-// The 32 rows x 64 values of this SIMD group, as [row half][value half].
-template <typename T, typename Rows, bool TAIL>
-METAL_FUNC void load_keys(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
-  UNROLL for (int m = 0; m < 2; ++m) {
-    const device uchar* upper = row_of<Rows>(sources, code, 16 * m + tile_row(lane));
-    const device uchar* lower = row_of<Rows>(sources, code, 16 * m + 8 + tile_row(lane));
-    UNROLL for (int j = 0; j < 2; ++j) {
-      float v[16];
-      Rows::template load<TAIL>(upper, 8 * simd + 4 * j + tile_quad(lane), v);
-      Rows::template load<TAIL>(lower, 8 * simd + 4 * j + tile_quad(lane), v + 8);
-      out[2 * m + j] = make_left<T>(v, v + 8);
-    }
-  }
-}
-
-// The same, transposed: a lane's rows in tile m are values 2m and 2m + 1 of chunk `tile_row`.
-template <typename T, typename Rows, bool TAIL>
-METAL_FUNC void load_values(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
-  float transposed[64];
-  UNROLL for (int r = 0; r < 8; ++r) {
-    float v[8];
-    const device uchar* row = row_of<Rows>(sources, code, 8 * tile_quad(lane) + r);
-    Rows::template load<TAIL>(row, 8 * simd + tile_row(lane), v);
-    UNROLL for (int i = 0; i < 8; ++i) transposed[8 * i + r] = v[i];
-  }
-  UNROLL for (int m = 0; m < 4; ++m) {
-    out[m] = make_left<T>(transposed + 16 * m, transposed + 16 * m + 8);
-  }
-}
-
-template <typename T, typename Rows, bool TRANSPOSED>
-METAL_FUNC void load_rows(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
-  // Only V4's packed rows keep their tail in another way.
-  const bool tail = Rows::ODD_TAIL && simd == Rows::WIDTH / 64 - 1;
-  if (TRANSPOSED && tail) load_values<T, Rows, true>(sources, code, simd, lane, out);
-  if (TRANSPOSED && !tail) load_values<T, Rows, false>(sources, code, simd, lane, out);
-  if (!TRANSPOSED && tail) load_keys<T, Rows, true>(sources, code, simd, lane, out);
-  if (!TRANSPOSED && !tail) load_keys<T, Rows, false>(sources, code, simd, lane, out);
-}
-
-}  // namespace dsv4
+#include "include/attention_tiles.h"
 
 // ---- kernel body ----
 using Rows = ROWS;
@@ -80,6 +20,7 @@ threadgroup float factors[BLOCK];
 threadgroup float peaks[BLOCK];
 threadgroup float totals[BLOCK];
 threadgroup float decays[BLOCK];
+threadgroup int lanes[32];
 
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
@@ -94,11 +35,13 @@ const int in_chunk = new_kv_shape[1] - q_shape[1] + in_query;
 const int offset = cursor[2 * b], position = offset + in_chunk;
 const int complete =
     RATIO ? metal::min((position + 1) / (RATIO ? RATIO : 1), compressed_shape[1]) : 0;
-// Picks are listed before the -1s that pad them.
+// The top-k indices are listed before the -1s that pad them.
 const int extra = PICKED ? metal::min(PICKED, complete) : complete;
 const device uint4* heads = dsv4::words_of(q + (token * HEADS + first_head) * WIDTH);
 
-// A head's RMS norm becomes a factor on its scores, so only its rotary tail needs rewriting.
+if (TRANSPOSES && simd == 0) lanes[4 * row + quad] = int(lane);
+
+// A query's RMSNorm becomes a factor on its scores, so only its RoPE channels need rewriting.
 UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
   const int h = simd + n * SIMDS;
   if (h >= BLOCK) continue;
@@ -117,7 +60,8 @@ UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
   squares = simd_sum(squares);
   if (lane == 0) {
     factors[h] = metal::precise::rsqrt(NORMED ? squares + float(WIDTH) * NORM_EPS : float(WIDTH));
-    // The sink starts the softmax, unless parts are merged later. No peak is ever -inf.
+    // The softmax starts from the sink, unless attend_merge adds it later. The running maximum
+    // stays finite, since -inf minus -inf would be NaN.
     peaks[h] = SPLIT ? -1e30f : metal::max(sinks[first_head + h], -1e30f);
     totals[h] = SPLIT ? 0.0f : 1.0f;
   }
@@ -135,7 +79,7 @@ UNROLL for (int o = 0; o < OCTETS; ++o) {
 
 dsv4::Tile sums[OCTETS][4] = {};
 for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
-  // Each lane locates one row. A lane without one points at any that is sound, and weighs it 0.
+  // Each lane locates one row. A masked lane names any row that is finite, and gives it weight 0.
   const bool in_window = pass < WINDOW_PASSES;
   const int entry = 32 * (in_window ? pass : pass - WINDOW_PASSES) + int(lane);
   dsv4::Sources sources;
@@ -152,19 +96,19 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
   } else if (entry < extra) {
     code = PICKED ? PICK(token * PICKED + entry) : entry;
   }
-  const int hidden = code < 0 ? 1 : 0;
-  if (hidden) code = in_window ? SLOTS + in_chunk : 0;
+  const int masked = code < 0 ? 1 : 0;
+  if (masked) code = in_window ? SLOTS + in_chunk : 0;
 
-  dsv4::Left<T> rows[4];
+  dsv4::Left<T> keys[4], values[4];
   if (MIXED && !in_window) {
-    dsv4::load_rows<T, Pooled, false>(sources, code, simd, lane, rows);
+    dsv4::load_rows<T, Pooled, false>(sources, code, simd, lane, keys);
   } else {
-    dsv4::load_rows<T, Rows, false>(sources, code, simd, lane, rows);
+    dsv4::load_rows<T, Rows, false>(sources, code, simd, lane, keys);
   }
   UNROLL for (int o = 0; o < OCTETS; ++o) {
     UNROLL for (int m = 0; m < 2; ++m) {
       dsv4::Tile scores = {};
-      UNROLL for (int j = 0; j < 2; ++j) dsv4::multiply_add(scores, rows[2 * m + j], queries[o][j]);
+      UNROLL for (int j = 0; j < 2; ++j) dsv4::multiply_add(scores, keys[2 * m + j], queries[o][j]);
       UNROLL for (int n = 0; n < 2; ++n) {
         const int line = simd * BLOCK + 8 * o + 2 * quad + n;
         partial[line][16 * m + row] = scores.upper[n];
@@ -172,14 +116,16 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
       }
     }
   }
-  if (MIXED && !in_window) {
-    dsv4::load_rows<T, Pooled, true>(sources, code, simd, lane, rows);
+  if (TRANSPOSES) {
+    dsv4::transpose_keys<T>(dsv4::plan_exchange(&lanes[0], lane), keys, values);
+  } else if (MIXED && !in_window) {
+    dsv4::load_rows<T, Pooled, true>(sources, code, simd, lane, values);
   } else {
-    dsv4::load_rows<T, Rows, true>(sources, code, simd, lane, rows);
+    dsv4::load_rows<T, Rows, true>(sources, code, simd, lane, values);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  // Eight lanes share a head, with four rows each.
+  // One step of the online softmax. Eight lanes share a head, with four rows each.
   for (int h = tid >> 3; h < BLOCK; h += 4 * SIMDS) {
     const int mine = 4 * (tid & 7);
     float score[4] = {};
@@ -189,7 +135,7 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
     const float before = peaks[h];
     float peak = before, total = 0.0f;
     UNROLL for (int i = 0; i < 4; ++i) {
-      score[i] = simd_shuffle(hidden, ushort(mine + i)) ? -INFINITY : score[i] * factors[h];
+      score[i] = simd_shuffle(masked, ushort(mine + i)) ? -INFINITY : score[i] * factors[h];
       peak = metal::max(peak, score[i]);
     }
     UNROLL for (int mask = 1; mask < 8; mask <<= 1) {
@@ -198,7 +144,8 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
     UNROLL for (int i = 0; i < 4; ++i) {
       score[i] = metal::fast::exp(score[i] - peak);
       total += score[i];
-      ((threadgroup T*)&weights[0])[32 * h + mine + i] = static_cast<T>(score[i]);
+      const int place = TRANSPOSES ? dsv4::transposed_place(mine + i) : mine + i;
+      ((threadgroup T*)&weights[0])[32 * h + place] = static_cast<T>(score[i]);
     }
     UNROLL for (int mask = 1; mask < 8; mask <<= 1) total += simd_shuffle_xor(total, ushort(mask));
     if (mine == 0) {
@@ -216,7 +163,7 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
         sums[o][m].upper[n] *= decays[8 * o + 2 * quad + n];
         sums[o][m].lower[n] *= decays[8 * o + 2 * quad + n];
       }
-      dsv4::multiply_add(sums[o][m], rows[m], shares);
+      dsv4::multiply_add(sums[o][m], values[m], shares);
     }
   }
 }

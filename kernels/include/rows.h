@@ -53,7 +53,7 @@ METAL_FUNC void store_e4m3(device uchar* row, int chunk, const thread float* v, 
 
 template <typename T, int W>
 struct PlainRows {
-  enum { WIDTH = W, BYTES = W * sizeof(T), ODD_TAIL = 0 };
+  enum { WIDTH = W, BYTES = W * sizeof(T), PLAIN_TAIL = 0 };
 
   static METAL_FUNC void basis(thread float*, int) {}
   static METAL_FUNC void round_trip(thread float*) {}
@@ -72,7 +72,7 @@ struct PlainRows {
 template <typename T, int W>
 struct Fp8Rows {
   enum { WIDTH = W, BODY = W - 64, SCALES = BODY + 64 * sizeof(T) };
-  enum { BYTES = SCALES + (BODY / 64 + 7) / 8 * 8, ODD_TAIL = 1 };
+  enum { BYTES = SCALES + (BODY / 64 + 7) / 8 * 8, PLAIN_TAIL = 1 };
 
   static METAL_FUNC void basis(thread float*, int) {}
 
@@ -115,7 +115,7 @@ struct Fp8Rows {
 
 template <typename T, int W>
 struct WholeFp8Rows {
-  enum { WIDTH = W, BYTES = W + (W + 255) / 256 * 8, ODD_TAIL = 0 };
+  enum { WIDTH = W, BYTES = W + (W + 255) / 256 * 8, PLAIN_TAIL = 0 };
 
   static METAL_FUNC void basis(thread float*, int) {}
 
@@ -134,7 +134,7 @@ struct WholeFp8Rows {
 
 template <typename T, int W>
 struct Fp4Rows {
-  enum { WIDTH = W, BYTES = W / 2 + W / 16, ODD_TAIL = 0 };
+  enum { WIDTH = W, BYTES = W / 2 + W / 16, PLAIN_TAIL = 0 };
 
   static METAL_FUNC void basis(thread float*, int) {}
 

@@ -1,5 +1,7 @@
 """Every kernel against its reference."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import op_cases
@@ -7,8 +9,8 @@ import pytest
 
 from dsv4_mlx.backend import Size
 from dsv4_mlx.backend.op import CHECK_SIZE
+from dsv4_mlx.backend.tuning import TABLES
 from dsv4_mlx.formats.rows import PlainRows
-from dsv4_mlx.ops import attend
 from dsv4_mlx.ops.attend import Attend
 from dsv4_mlx.ops.cursor import make_cursor
 from dsv4_mlx.ops.hyper_mix import HyperMix
@@ -62,6 +64,14 @@ def test_inputs_of_under_8_elements_are_padded_without_changing_the_result(op, s
     assert op.check(target, size) <= op_cases.ROUNDING[F32]
 
 
+@pytest.mark.parametrize(
+    "op", [op for op in op_cases.ALL if type(op) is Attend and op.heads > 8], ids=op_cases.label
+)
+def test_attention_with_the_other_device_s_table(op, target):
+    (other,) = (table for table in TABLES.values() if table != target.tuning)
+    assert op.check(replace(target, tuning=other)) <= op_cases.ALL[op]
+
+
 def test_attention_never_reads_a_row_that_it_cannot_see(target):
     op = Attend(PlainRows(128, F32), 8, 128, 128, 0, 1e-6, split=True)
     q, cos_sin, sinks, view, _ = op.example(Size(1, 3, 400))
@@ -88,8 +98,9 @@ def test_keys_of_unfinished_groups_do_not_reach_the_scores(target):
 
 def test_long_attention_is_cut_into_bounded_dispatches(target, monkeypatch):
     op = Attend(PlainRows(128, F32), 8, 128, 4, 24, 1e-6, split=False)
+    table = replace(target.tuning, attention_products=4 * 2 * 8 * (128 + 24))
+    target = replace(target, tuning=table)
     launches, launch = [], target.launch
-    monkeypatch.setattr(attend, "_PRODUCTS_PER_DISPATCH", 4 * 2 * 8 * (128 + 24))
     monkeypatch.setattr(target, "launch", lambda *a, **k: launches.append(a) or launch(*a, **k))
     assert op.check(target, CHECK_SIZE) < 1e-5
     assert [inputs["q"].shape[1] for _, inputs, _ in launches] == [4, 4, 3]

@@ -31,6 +31,11 @@ class Target:
     """For each op variant checked so far, why it cannot run here, or None if it can."""
     _built: dict[Any, Callable[..., list[mx.array]]] = field(default_factory=dict, repr=False)
 
+    @property
+    def threadgroup_bytes(self) -> int:
+        """The most threadgroup memory that a kernel may declare."""
+        return (32 if self.platform == "metal" else 48) << 10
+
     def launch(
         self,
         name: str,

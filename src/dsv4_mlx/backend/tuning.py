@@ -36,8 +36,18 @@ class Tuning:
     # Attention and Hyper-Connections.
     attention_heads: int
     """At prefill, how many heads share one pass over the KV rows."""
+    attention_transposes: bool
+    """Whether values are the decoded keys, transposed by shuffles, or are decoded a second time."""
+    attention_products: int
+    """The most tokens x heads x KV rows in one launch."""
     split_attention_below: int
     """With fewer tokens than this, each token's KV rows are split over several threadgroups."""
+    split_attention_heads: int
+    """As `attention_heads`, when they are split."""
+    index_tokens: int
+    """How many tokens share one decoding of the indexer's keys."""
+    hyper_tokens: int
+    """How many tokens share one read of a Hyper-Connection's weights."""
     fused_hyper_tokens: int
     """Up to this many tokens, a Hyper-Connection is one launch and not two."""
 
@@ -61,7 +71,14 @@ METAL = Tuning(
     dequantize_from=256,
     sort_pairs_from=64,
     attention_heads=16,
+    # Apple's GPUs have no FP8 conversion, and shift at a quarter rate, so decoding is dear.
+    attention_transposes=True,
+    # macOS kills a launch that runs for too long.
+    attention_products=1 << 28,
     split_attention_below=32,
+    split_attention_heads=16,
+    index_tokens=16,
+    hyper_tokens=8,
     # The fused kernel keeps only two cores busy, and has lost to two launches on Macs.
     fused_hyper_tokens=0,
     compiled_batch=64,
@@ -79,7 +96,12 @@ CUDA = Tuning(
     dequantize_from=256,
     sort_pairs_from=64,
     attention_heads=32,
+    attention_transposes=False,
+    attention_products=1 << 28,
     split_attention_below=32,
+    split_attention_heads=16,
+    index_tokens=16,
+    hyper_tokens=8,
     fused_hyper_tokens=8,
     compiled_batch=64,
     draft_round_cost=1.2,

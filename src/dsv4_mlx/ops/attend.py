@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.targets import SIMD
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from .cursor import RING_SLACK, look_back, positions, take_rows
@@ -26,8 +27,6 @@ from .small_inputs import in_device_space
 
 _ROWS_PER_PASS = 32
 _MAX_PARTS = 32
-_PRODUCTS_PER_DISPATCH = 1 << 28
-"""Tokens x heads x rows in one dispatch, since macOS kills a long one."""
 _REFERENCE_TOKENS = 128
 
 
@@ -126,7 +125,7 @@ class Attend(Op):
             q, sinks = mx.pad(q, [(0, 0), (0, 0), (0, spare * width)]), mx.pad(sinks, (0, spare))
         heads = sinks.size
         rows = self.window + (self.picked or view.extent)
-        block = max(1, _PRODUCTS_PER_DISPATCH // (batch * heads * rows))
+        block = max(1, target.tuning.attention_products // (batch * heads * rows))
         blocks = []
         for start in range(0, tokens, block):
             at = slice(start, start + block)
@@ -147,8 +146,7 @@ class Attend(Op):
     ) -> mx.array:
         """Attend for the last `q.shape[1]` tokens of `view.new_kv`."""
         (batch, tokens, _), heads, width = q.shape, sinks.size, self.rows.width
-        widest = 16 if self.split or q.dtype.size > 2 else target.tuning.attention_heads
-        block = next(n for n in (32, 16, 8) if n <= widest and heads % n == 0)
+        block = self._heads_per_threadgroup(target, heads, q.dtype)
         passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or view.extent))
         wanted = -(-target.tuning.cores // (batch * tokens * heads // block))
         parts = min(passes, wanted, _MAX_PARTS) if self.split else 1
@@ -184,6 +182,7 @@ class Attend(Op):
                 "NORMED": self.eps is not None,
                 "MIXED": self.pooled not in (None, self.rows),
                 "RINGLESS": self.ringless,
+                "TRANSPOSES": target.tuning.attention_transposes,
             },
             defines={
                 "ROWS": self.rows.kernel_type,
@@ -202,6 +201,15 @@ class Attend(Op):
             simds=width // 64,
             template={"T": q.dtype, "HEADS": heads, "WIDTH": width},
         )[0]
+
+    def _heads_per_threadgroup(self, target: Target, heads: int, dtype: mx.Dtype) -> int:
+        tuning = target.tuning
+        wanted = tuning.split_attention_heads if self.split else tuning.attention_heads
+        # The kernel's threadgroup arrays: partial scores, RoPE channels, softmax weights and state.
+        per_head = self.rows.width // 64 * 36 * 4 + (64 + 32) * dtype.size + 16
+        fitting = (target.threadgroup_bytes - 4 * SIMD) // per_head
+        most = min(wanted, fitting, 64 // dtype.size)
+        return next(n for n in (32, 16, 8) if n <= most and heads % n == 0)
 
     def unsupported(self) -> str | None:
         return None if self.rows.width <= 512 else "head_dim is over 512"

@@ -28,7 +28,6 @@ from .rope import rms
 from .small_inputs import in_device_space
 
 _COLUMNS = 128
-_TOKENS = 8
 
 
 class Streams(NamedTuple):
@@ -140,14 +139,14 @@ class HyperMix(Op):
             simds = -(-width // (256 * -(-width // 4096)))
             inputs = to_write | to_read | {"fn": fn}
             return (*launch("hyper_whole", inputs, written | read, groups=groups, simds=simds),)
-        slices = width // _COLUMNS
+        slices, sharing = width // _COLUMNS, target.tuning.hyper_tokens
         values, partials = launch(
             "hyper_write",
             to_write | {"fn": fn},
             written | {"partials": ((batch, tokens, slices, self.outputs + 1), mx.float32)},
-            groups=(-(-batch * tokens // _TOKENS), slices, 1),
+            groups=(-(-batch * tokens // sharing), slices, 1),
             simds=8,
-            template=sizes | {"TOKENS": _TOKENS},
+            template=sizes | {"TOKENS": sharing},
         )
         to_read |= {"values": values, "partials": in_device_space(partials)}
         to_read |= {"earlier": streams.mix} if self.lagged else {}

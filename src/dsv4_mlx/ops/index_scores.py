@@ -25,7 +25,6 @@ from .small_inputs import in_device_space
 
 _SIMDS = 4
 KEY_BLOCK = 32 * _SIMDS
-_TOKENS_PER_GROUP = 16
 _REFERENCE_PRODUCTS = 1 << 25
 """The most per-head products that the reference holds at once."""
 
@@ -95,7 +94,7 @@ class IndexScores(Op):
             weights = mx.pad(weights, [(0, 0), (0, 0), (0, spare)])
         inputs = {"q": q, "weights": weights, "keys": keys, "cursor": cursor}
         # Tokens can share decoded keys only if they score the same ones.
-        sharing = _TOKENS_PER_GROUP if blocks is None else 1
+        sharing = target.tuning.index_tokens if blocks is None else 1
         listed = "(n < blocks_shape[2] ? blocks[(b * tokens + start) * blocks_shape[2] + n] : -1)"
         return target.launch(
             "index_scores",
