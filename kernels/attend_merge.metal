@@ -1,4 +1,5 @@
-// Joins the parts of split attention with the sink, and cos_sin the result back; see ops/attend.py.
+// Merges the partial softmaxes of split attention, adds the sink, and applies the inverse RoPE to
+// the result; see ops/attend.py.
 //
 // A threadgroup takes one head of one token. Lane p weighs part p; then each chunk is summed by
 // four lanes, so that a long list of parts costs few round trips to memory.
@@ -30,5 +31,6 @@ UNROLL for (int first = 0; first < 32; first += 4) {
 }
 UNROLL for (int i = 0; i < 8; ++i) v[i] = dsv4::quads_total(v[i]);
 if (dsv4::tile_quad(lane) != 0) return;
-if (chunk >= CHUNKS - 8) dsv4::rotate(v, cos_sin + 64 * (head / HEADS), chunk - (CHUNKS - 8), -1.0f);
+const int tail_chunk = chunk - (CHUNKS - 8);
+if (tail_chunk >= 0) dsv4::rotate(v, cos_sin + 64 * (head / HEADS), tail_chunk, -1.0f);
 dsv4::store_chunk<T>((device uint4*)out, head * CHUNKS + chunk, v);

@@ -38,7 +38,7 @@ UNROLL for (int n = 0; n < HELD; ++n) {
     const size_t at = (b * tokens + metal::max(token, 0)) * CHANNELS;
     const device float* value = token < 0 ? old + 2 * (position % SLOTS) * CHANNELS : values + at;
     const device float* gate = token < 0 ? value + CHANNELS : gates + at;
-    // With overlap, the earlier group speaks through the first half of its channels.
+    // With overlap, the earlier group gives the first half of its channels; this one, the rest.
     const int channel = (i / RATIO) * CHUNKS + chunk;
     float x[8], z[8], bias[8];
     dsv4::load_chunk<float>(dsv4::words_of(value), channel, x);

@@ -1,5 +1,5 @@
-// The compressor in a step that completes no group: it only keeps its inputs. See ops/compress.py.
-// V4 has window.metal do this, unless it is being recorded.
+// The compressor in a step that completes no group: it only saves its inputs in the ring. See
+// ops/compress.py. V4 leaves this to window.metal, unless its activations are being recorded.
 
 #include "include/open_groups.h"
 

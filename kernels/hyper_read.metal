@@ -1,9 +1,27 @@
 // The second half of a Hyper-Connection; see ops/hyper_mix.py.
 //
-// Two threadgroups serve a token, side by side. The first collapses the streams and norms the
-// result. The second runs Sinkhorn's rounds.
+// Two threadgroups serve a token, side by side. The first sums the streams into the sublayer's
+// input and applies RMSNorm. The second runs the Sinkhorn iterations that give the mixing matrix.
 
 #include "include/streams.h"
+
+namespace dsv4 {
+
+// A thread's chunks of one token's four streams and of the RMSNorm weight, for `collapse`.
+template <typename T, int CHUNKS, int THREADS>
+METAL_FUNC void load_streams(
+    const device uint4* values, const device float* norm, int tid, thread float* streams,
+    thread float* gains) {
+  UNROLL for (int n = 0; n < (CHUNKS + THREADS - 1) / THREADS; ++n) {
+    const int chunk = metal::min(tid + n * THREADS, CHUNKS - 1);
+    UNROLL for (int s = 0; s < 4; ++s) {
+      load_chunk<T>(values, s * CHUNKS + chunk, streams + 32 * n + 8 * s);
+    }
+    load_chunk<float>(words_of(norm), chunk, gains + 8 * n);
+  }
+}
+
+}  // namespace dsv4
 
 // ---- kernel body ----
 constexpr int CHUNKS = WIDTH / 8, SLICES = WIDTH / 128, THREADS = 32 * SIMDS;
@@ -16,17 +34,11 @@ const int tid = thread_index_in_threadgroup;
 const size_t token = threadgroup_position_in_grid.x;
 const bool collapses = threadgroup_position_in_grid.y == 0;
 
-// These loads do not depend on the projections, so they start first.
+// These loads do not depend on the projections, so they start first if registers allow.
+const device uint4* mine = dsv4::words_of(values + 4 * token * WIDTH);
 float streams[32 * HELD], gains[8 * HELD];
-if (collapses) {
-  UNROLL for (int n = 0; n < HELD; ++n) {
-    const int chunk = metal::min(tid + n * THREADS, CHUNKS - 1);
-    UNROLL for (int s = 0; s < 4; ++s) {
-      const size_t at = (4 * token + s) * CHUNKS + chunk;
-      dsv4::load_chunk<T>(dsv4::words_of(values), at, streams + 32 * n + 8 * s);
-    }
-    dsv4::load_chunk<float>(dsv4::words_of(norm), chunk, gains + 8 * n);
-  }
+if (collapses && HELD <= EARLY) {
+  dsv4::load_streams<T, CHUNKS, THREADS>(mine, norm, tid, streams, gains);
 }
 const int output = metal::min(lane, OUTPUTS - 1);
 const float slope = scale[metal::min(output >> 2, 2)], bias = base[output];
@@ -47,6 +59,7 @@ const float logit = slope * (sum * metal::precise::rsqrt(mean + NORM_EPS)) + bia
 const float gate = dsv4::logistic(logit);
 
 if (collapses) {
+  if (HELD > EARLY) dsv4::load_streams<T, CHUNKS, THREADS>(mine, norm, tid, streams, gains);
   const float share = LAGGED ? EARLIER(BLEND * token + 20 + (lane & 3)) : gate + MIX_EPS;
   dsv4::collapse<T, WIDTH, SIMDS, HELD>(
       streams, gains, share, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);

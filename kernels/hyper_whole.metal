@@ -1,7 +1,7 @@
 // Both halves of a Hyper-Connection, for a few tokens; see ops/hyper_mix.py.
 //
 // Two threadgroups serve a token, and each works out the new streams for itself. The first makes
-// the 8 projections that gate, and collapses the streams. The second makes the 16 that mix.
+// the 8 projections for `pre` and `post`, and the sublayer's input. The second makes `comb`'s 16.
 
 #include "include/streams.h"
 
@@ -35,7 +35,7 @@ UNROLL for (int n = 0; n < HELD; ++n) {
       UNROLL for (int from = 0; from < 5; ++from) {
         sum = metal::fma(earlier[BLEND * token + 4 * from + s], old[8 * from + i], sum);
       }
-      // The projections see what is stored.
+      // Rounded to T first, so that the projections see the values that are stored.
       v[i] = inside ? float(static_cast<T>(sum)) : 0.0f;
     }
     total += dsv4::sum_of_squares(v);

@@ -1,7 +1,7 @@
-// The first half of a Hyper-Connection; see ops/hyper_mix.py.
+// The first half of a Hyper-Connection, the residual update; see ops/hyper_mix.py.
 //
 // A threadgroup takes 128 columns of TOKENS tokens. It writes the update into the four streams and
-// leaves, for each token, its share of the OUTPUTS projections and then of the sum of squares.
+// leaves, for each token, partial sums of the OUTPUTS projections and of the sum of squares.
 
 // ---- kernel body ----
 constexpr int CHUNKS = WIDTH / 8, PER_SIMD = (OUTPUTS + SIMDS - 1) / SIMDS;

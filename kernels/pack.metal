@@ -1,4 +1,4 @@
-// Rows for a buffer; see ops/pack.py. A SIMD group makes one.
+// RMSNorm, RoPE and quantisation of cache rows; see ops/pack.py. A SIMD group makes one row.
 
 #include "include/rows.h"
 

@@ -3,7 +3,7 @@
 
 namespace dsv4 {
 
-// sqrt(softplus(x)). The quotient restores what rounding 1 + small loses.
+// sqrt(softplus(x)). The quotient makes log a log1p: it corrects for the rounding of 1 + small.
 METAL_FUNC float affinity(float x) {
   const float small = metal::precise::exp(-metal::abs(x)), sum = 1.0f + small;
   const float rest = sum == 1.0f ? small : metal::precise::log(sum) * (small / (sum - 1.0f));

@@ -12,7 +12,7 @@ const int count = scores_shape[2], segment = threadgroup_position_in_grid.y;
 const size_t queries = threadgroups_per_grid.x, query = threadgroup_position_in_grid.x;
 const size_t base = query * count;
 
-// One kernel serves all rounds. Between them, an array holds all the scores and then their indices.
+// Between rounds, one array holds all the surviving scores and then their indices.
 const bool first_round = size_t(scores_shape[0]) * scores_shape[1] == queries;
 const bool last_round = threadgroups_per_grid.y == 1;
 const int kept = last_round ? K : PADDED;
@@ -20,7 +20,7 @@ const device int* earlier = (const device int*)scores + (first_round ? 0 : queri
 device int* best = out + (query * threadgroups_per_grid.y + segment) * kept;
 device int* indices = best + (last_round ? 0 : queries * threadgroups_per_grid.y * kept);
 
-// Each thread takes a run of neighbours, so that thread order is row order.
+// Each thread takes a run of neighbours, so that thread order is index order.
 const int stop = metal::min(count, (segment + 1) * SEGMENT);
 const int held = (stop - segment * SEGMENT + 4 * THREADS - 1) / (4 * THREADS) * 4;
 const int first = segment * SEGMENT + tid * held;
@@ -32,7 +32,8 @@ UNROLL for (int i = 0; i < PER_THREAD; i += 4) {
   }
 }
 
-// The largest cut that at least K ranks reach; 0 if there are fewer than K. Counts fit 16 bits.
+// The largest threshold that at least K ranks reach; 0 if there are fewer than K. A count fits 16
+// bits, so two share a word.
 uint cut = 0;
 for (int shift = 30; shift >= 0; shift -= 2) {
   const uint one = cut + (1u << shift), two = cut + (2u << shift), three = cut + (3u << shift);
@@ -46,17 +47,17 @@ for (int shift = 30; shift >= 0; shift -= 2) {
   }
   low = simd_sum(low);
   high = simd_sum(high);
-  // Rounds use the two tallies in turn, which saves a second barrier.
-  const int turn = (shift >> 1) & 1;
+  // Steps alternate between two tallies, which saves a second barrier.
+  const int side = (shift >> 1) & 1;
   if (lane == 0) {
-    tallies[turn][2 * simd] = low;
-    tallies[turn][2 * simd + 1] = high;
+    tallies[side][2 * simd] = low;
+    tallies[side][2 * simd + 1] = high;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   low = high = 0;
   UNROLL for (int s = 0; s < SIMDS; ++s) {
-    low += tallies[turn][2 * s];
-    high += tallies[turn][2 * s + 1];
+    low += tallies[side][2 * s];
+    high += tallies[side][2 * s + 1];
   }
   const uint at_one = low & 0xffffu, at_two = low >> 16;
   cut = high >= uint(K) ? three : at_two >= uint(K) ? two : at_one >= uint(K) ? one : cut;

@@ -1,4 +1,5 @@
-// Window rows; see ops/window.py. A SIMD group makes one row: of the chunk, or of the next ring.
+// The sliding window's KV rows; see ops/window.py. A SIMD group makes one row, either of the chunk
+// or of the updated ring.
 //
 // The SIMD groups after those fill the compressors' rings, of which WAITING(X) lists
 // X(channels, slots, values, gates, ring, next ring).

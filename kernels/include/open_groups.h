@@ -4,7 +4,7 @@
 
 namespace dsv4 {
 
-// Fill one slot of batch row b's next ring, from the chunk or from the old ring. By a SIMD group.
+// A SIMD group fills one slot of sequence b's next ring, from the chunk or from the old ring.
 template <int CHANNELS, int SLOTS>
 METAL_FUNC void fill_slot(
     const device float* values, const device float* gates, int tokens, const device float* ring,

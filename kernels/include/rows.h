@@ -1,22 +1,22 @@
-// Cache rows: rotary positions, rounding and packing. The twin of formats/rows.py and ops/rope.py.
+// RoPE, quantisation and packing of KV cache rows, as in ops/rope.py and formats/rows.py.
 //
 // A format's `basis` and `store` are called by every lane of a SIMD group, with consecutive chunks
 // in consecutive lanes. Lanes past the end of the row take part but write nothing.
 
 namespace dsv4 {
 
-// Turn one of the last eight chunks of a row. `cos_sin` is a table of ops/rope.py; sign -1 undoes it.
+// RoPE on one of the last eight chunks of a row. A `sign` of -1 gives the inverse rotation.
 METAL_FUNC void rotate(thread float* v, const device float* cos_sin, int tail_chunk, float sign) {
-  float turn[8];
-  load_chunk<float>(words_of(cos_sin), tail_chunk, turn);
+  float table[8];
+  load_chunk<float>(words_of(cos_sin), tail_chunk, table);
   UNROLL for (int i = 0; i < 8; i += 2) {
-    const float a = v[i], b = v[i + 1], sine = sign * turn[i + 1];
-    v[i] = a * turn[i] - b * sine;
-    v[i + 1] = a * sine + b * turn[i];
+    const float a = v[i], b = v[i + 1], sine = sign * table[i + 1];
+    v[i] = a * table[i] - b * sine;
+    v[i + 1] = a * sine + b * table[i];
   }
 }
 
-// The largest magnitude in the run that LANES neighbours hold, or else `least`.
+// The largest magnitude in a quantisation block, which LANES lanes hold; at least `least`.
 template <int LANES>
 METAL_FUNC float run_peak(const thread float* v, float least) {
   float peak = least;
@@ -27,7 +27,7 @@ METAL_FUNC float run_peak(const thread float* v, float least) {
   return peak;
 }
 
-// The run's scale byte: the least power of two that brings its peak down to `largest`.
+// The block's scale byte: the least power of two that brings its peak down to `largest`.
 template <int LANES>
 METAL_FUNC uint run_scale(const thread float* v, float least, float largest) {
   const float peak = run_peak<LANES>(v, least);
@@ -76,7 +76,7 @@ struct Fp8Rows {
 
   static METAL_FUNC void basis(thread float*, int) {}
 
-  // TAIL says whether the chunk is one of the last eight.
+  // TAIL says whether the chunk is one of the last eight, the RoPE channels.
   template <bool TAIL>
   static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
     const device uint2* pairs = (const device uint2*)row;
@@ -219,8 +219,8 @@ struct Fp4Keys {
   }
 };
 
-// Norm, turn, round and store the row that a SIMD group holds. Lane l has chunks l, l + 32 and so
-// on in `v`, with zeros past the end of the row.
+// Apply RMSNorm and RoPE to the row that a SIMD group holds, then quantise and store it. Lane l has
+// chunks l, l + 32 and so on in `v`, with zeros past the end of the row.
 template <typename Rows>
 METAL_FUNC void finish_row(
     thread float* v, const device float* norm, const device float* cos_sin, float eps,

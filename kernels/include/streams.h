@@ -9,7 +9,7 @@ METAL_FUNC float balance(float value, int mask, float eps) {
   return quotient(value, sum + eps);
 }
 
-// Entry `lane % 16` of the 4 x 4 mix, from the logits in lanes 8 to 23. By a SIMD group.
+// Entry `lane % 16` of the 4 x 4 `comb`, from the logits in lanes 8 to 23. Every lane calls it.
 METAL_FUNC float sinkhorn(float logit, int lane, int rounds, float eps) {
   float peak = metal::max(logit, simd_shuffle_xor(logit, 1));
   peak = metal::max(peak, simd_shuffle_xor(peak, 2));
@@ -19,8 +19,9 @@ METAL_FUNC float sinkhorn(float logit, int lane, int rounds, float eps) {
   return entry;
 }
 
-// One token's streams, summed by the shares in lanes 0 to 3, normed and stored. By a threadgroup,
-// in which a thread has HELD chunks: 32 values of the four streams, and 8 of the norm's gains.
+// One token's streams, summed by the `pre` weights in lanes 0 to 3 and stored after RMSNorm. The
+// whole threadgroup calls it. For each of its HELD chunks, a thread has 32 values of the four
+// streams and 8 of the RMSNorm weight.
 template <typename T, int WIDTH, int SIMDS, int HELD>
 METAL_FUNC void collapse(
     const thread float* streams, const thread float* gains, float share, float eps,

@@ -64,12 +64,10 @@ def test_inputs_of_under_8_elements_are_padded_without_changing_the_result(op, s
     assert op.check(target, size) <= op_cases.ROUNDING[F32]
 
 
-@pytest.mark.parametrize(
-    "op", [op for op in op_cases.ALL if type(op) is Attend and op.heads > 8], ids=op_cases.label
-)
-def test_attention_with_the_other_device_s_table(op, target):
+@pytest.mark.parametrize("op", op_cases.TUNED, ids=op_cases.label)
+def test_kernels_that_the_table_shapes_are_right_with_the_other_table(op, target):
     (other,) = (table for table in TABLES.values() if table != target.tuning)
-    assert op.check(replace(target, tuning=other)) <= op_cases.ALL[op]
+    assert op.check(replace(target, tuning=other)) <= op_cases.TUNED[op]
 
 
 def test_attention_never_reads_a_row_that_it_cannot_see(target):

@@ -95,6 +95,13 @@ CACHE_OPS = {
     IndexQueries(PlainRows(128, F32), 5): ROUNDING[F32],
     IndexScores(PlainRows(128, F32), 5, 4): ROUNDING[F32],
 }
+TUNED = {
+    Attend(Fp8Rows(512, BF16), 32, 128, 4, 70, EPS, split=False): ROUNDING[BF16],
+    Attend(WholeFp8Rows(512, F32), 8, 128, 2, 40, None, True, Fp4Rows(512, F32)): ROUNDING[F32],
+    IndexScores(BareFp4Keys(128, F32), 32, 1, block=8): ROUNDING[F32],
+    HyperMix(F32, F16, 4, 4224, 20, EPS, EPS): ROUNDING[F32],
+}
+"""Their kernels differ between the tuning tables."""
 CHOICE_OPS = {
     **{TopK(k): EXACT for k in (5, 512, 1024)},
     **{ByExpert(size): EXACT for size in (16, 64)},
@@ -118,7 +125,7 @@ MATRIX_OPS = [
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
     FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
 ]
-ALL = CACHE_OPS | CHOICE_OPS | {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
+ALL = CACHE_OPS | TUNED | CHOICE_OPS | {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
 
 
 def label(op):

@@ -46,6 +46,10 @@ class Tuning:
     """As `attention_heads`, when they are split."""
     index_tokens: int
     """How many tokens share one decoding of the indexer's keys."""
+    index_tiles: int
+    """How many tiles of 16 decoded keys a SIMD group holds: 1 or 2."""
+    hyper_early_chunks: int
+    """The most chunks of each stream that a thread loads before it knows their weights."""
     hyper_tokens: int
     """How many tokens share one read of a Hyper-Connection's weights."""
     fused_hyper_tokens: int
@@ -78,6 +82,9 @@ METAL = Tuning(
     split_attention_below=32,
     split_attention_heads=16,
     index_tokens=16,
+    # Apple's tiles multiply floats, and two tiles widened to float would take all 128 registers.
+    index_tiles=1,
+    hyper_early_chunks=2,
     hyper_tokens=8,
     # The fused kernel keeps only two cores busy, and has lost to two launches on Macs.
     fused_hyper_tokens=0,
@@ -101,6 +108,8 @@ CUDA = Tuning(
     split_attention_below=32,
     split_attention_heads=16,
     index_tokens=16,
+    index_tiles=2,
+    hyper_early_chunks=4,
     hyper_tokens=8,
     fused_hyper_tokens=8,
     compiled_batch=64,

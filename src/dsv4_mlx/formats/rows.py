@@ -1,6 +1,7 @@
-"""How cache rows are rounded and packed. `kernels/include/rows.h` is the twin of this file.
+"""How KV cache rows are quantised and packed. `kernels/include/rows.h` does the same in kernels.
 
-The model rounds its rows to FP8 and its index keys to FP4, so storing the codes loses nothing.
+DeepSeek's own forward pass rounds KV rows to FP8 or FP4 and the indexer's keys to FP4, so storing
+the codes loses nothing.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ..config import ROPE_DIMS
 
 @dataclass(frozen=True)
 class Minifloat:
-    """A float of a few bits, in runs that share a power-of-two scale."""
+    """FP8 or FP4, in blocks of `run` values that share a power-of-two scale."""
 
     bits: int
     mantissa: int
@@ -113,12 +114,12 @@ class RowFormat(ABC):
         return 5e-2 if self.nbytes < self.width else 1e-2
 
     def basis(self, x: mx.array) -> mx.array:
-        """`x` in the basis in which rows are stored."""
+        """`x` after any transform that precedes quantisation."""
         return x
 
     @abstractmethod
     def pack(self, x: mx.array) -> mx.array:
-        """float32 `[..., width]`, already in that basis -> stored rows."""
+        """float32 `[..., width]`, already through `basis` -> stored rows."""
 
     @abstractmethod
     def unpack(self, rows: mx.array) -> mx.array:
@@ -131,7 +132,7 @@ class RowFormat(ABC):
 
 @dataclass(frozen=True)
 class PlainRows(RowFormat):
-    """No round trip: the values themselves."""
+    """Unquantised rows, for `round_trips=False`."""
 
     @property
     def kernel_type(self) -> str:
@@ -146,7 +147,7 @@ class PlainRows(RowFormat):
 
 @dataclass(frozen=True)
 class Fp8Rows(RowFormat):
-    """Bytes: an E4M3 code per value, but the rotary tail as `dtype`; the scales; padding to 8."""
+    """V4's KV. Bytes: E4M3 codes, the RoPE channels as `dtype`, the scales, padding to 8."""
 
     @property
     def kernel_type(self) -> str:
@@ -172,7 +173,7 @@ class Fp8Rows(RowFormat):
 
 @dataclass(frozen=True)
 class WholeFp8Rows(RowFormat):
-    """V4.1's window. Bytes: an E4M3 code per value, the tail too; a scale per 32; padding to 8."""
+    """V4.1's window. Bytes: an E4M3 code for every value, a scale per 32, padding to 8."""
 
     @property
     def kernel_type(self) -> str:
@@ -249,7 +250,7 @@ class Fp4Keys(BareFp4Keys):
 
 @dataclass(frozen=True)
 class StraightThrough(PlainRows):
-    """The values that `packed` would give back, with the gradient of no rounding at all."""
+    """Fake quantisation for training: the values of `packed`, with a straight-through gradient."""
 
     packed: RowFormat
 

@@ -1,12 +1,14 @@
-"""Mixed attention: one softmax over the window, the compressed rows and the sink.
+"""Attention with one softmax over the sliding window, the compressed KV rows and a learnt sink.
 
-    q      [batch, tokens, heads * width]  the output of `wq_b`, not yet normed or turned
-    cos_sin  [batch, tokens, 64]
-    sinks  [heads]                         float32
-    view   the rows, in their stored format; each is both key and value of every head
-    ->     the same shape and type as q, turned back
+    q        [batch, tokens, heads * width]  the output of `wq_b`, before its RMSNorm and RoPE
+    cos_sin  [batch, tokens, 64]             the RoPE table at each token
+    sinks    [heads]                         float32: a logit that takes weight but has no value
+    view     the KV rows, still quantised; see `KVView`
+    cursor   each sequence's offset and length; see `cursor`
+    ->       the same shape and type as q
 
-Scores and sums are float32.
+All heads share one row for each position, which is both key and value. The values therefore carry
+RoPE too, and the output is rotated back by the query's position. Scores and sums are float32.
 """
 
 from __future__ import annotations
@@ -31,18 +33,18 @@ _REFERENCE_TOKENS = 128
 
 
 class KVView(NamedTuple):
-    """The rows that a chunk of queries can see."""
+    """The KV rows that a chunk of queries can attend to."""
 
     ring: mx.array
-    """`[batch, slots, stored]`: window rows before the chunk."""
+    """`[batch, slots, stored]`: the sliding window's ring buffer before the chunk."""
     new_kv: mx.array
     """`[batch, tokens, stored]`: the chunk's own window rows."""
     compressed: mx.array | None = None
-    """`[batch, capacity, stored]`."""
+    """`[batch, capacity, stored]`: one row for each group of `ratio` tokens."""
     extent: int = 0
     """No query sees more compressed rows than this."""
     indices: mx.array | None = None
-    """`[batch, tokens, k]` row numbers, then -1 for none. If None, all complete rows."""
+    """`[batch, tokens, k]` top-k indices into `compressed`, padded with -1. None for all."""
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,17 @@ class Attend(Op):
     heads: int
     window: int
     ratio: int
+    """Tokens for each compressed row; 0 in a layer that has only the window."""
     picked: int
-    """How many rows an indexer picks; 0 without one."""
+    """The indexer's top-k; 0 in a layer without one."""
     eps: float | None
-    """Of the RMS norm on each head's query; None for no norm."""
+    """Of the RMSNorm on each head's query; None for no norm."""
     split: bool
+    """Whether each token's rows are split over threadgroups, whose results are then merged."""
     pooled: RowFormat | None = None
     """The format of the compressed rows, if it is not that of the window."""
     ringless: bool = False
-    """Whether the window stops at the start of the chunk."""
+    """Whether the ring is ignored, so that the window stops at the start of the chunk."""
 
     def weights(
         self,

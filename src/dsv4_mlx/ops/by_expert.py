@@ -4,8 +4,9 @@
     experts  how many there are
     ->       see `Pairs`
 
-An expert whose run starts at place p has the tiles from number `p // size + expert` on. That leaves
-room for any counts, so the host need not wait for them. Spare tiles are empty.
+An expert whose pairs start at index p of the sorted order has the tiles from `p // size + expert`
+on. That leaves room however the pairs are spread, so the host can size the matmul's grid without
+waiting for the counts. Spare tiles are empty.
 """
 
 from __future__ import annotations
@@ -17,15 +18,15 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..formats.draw import Draw
+from .small_inputs import DEVICE_FROM
 
-FEWEST = 8
-"""Metal passes a smaller input in another address space."""
+FEWEST = DEVICE_FROM
 
 
 class Pairs(NamedTuple):
     ids: mx.array
     order: mx.array
-    """int32 `[pairs]`: their numbers, in a stable order by expert."""
+    """int32 `[pairs]`: the stable argsort of `ids`."""
     tiles: mx.array
     """int32 `[tiles, 3]`: an expert, and where in `order` the tile starts and stops."""
 

@@ -1,14 +1,17 @@
-"""The compressor: pool each group of tokens into one row, then norm, turn, round and pack it.
+"""V4's compressor: one cache row from each group of `ratio` tokens.
+
+A softmax over the gates pools the group's values, channel by channel. RMSNorm, RoPE and
+quantisation follow. A ring buffer keeps the latest inputs, since a group may span several calls.
 
     values, gates  [batch, tokens, channels]     float32; channels = 2 * width if groups overlap
-    ape            [ratio, channels]             added to the gates by position in the group
-    norm           [width]
-    cos_sin          [batch, groups, 64]           at the first position of each group
+    ape            [ratio, channels]             a bias on the gates, by position in the group
+    norm           [width]                       the RMSNorm weight
+    cos_sin        [batch, groups, 64]           the RoPE table at each group's first position
     ring           [batch, slots, 2, channels]   the values and gates before this chunk
     ->             rows [batch, groups, stored], and the ring after this chunk
 
-Group 0 is the one that holds a batch row's offset. A group that the chunk does not complete gives
-a finite but meaningless row, which no query sees and a later call replaces.
+Group 0 is the one that holds a sequence's offset. A group that the chunk does not complete gives a
+finite but meaningless row, which the causal mask hides and a later call replaces.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ _SIMDS = 4
 
 @dataclass(frozen=True)
 class Pooling(Op):
-    """What the compressors of V4 and V4.1 share: open groups, and a softmax over each."""
+    """What the compressors of V4 and V4.1 share: the ring of inputs, and softmax pooling."""
 
     rows: RowFormat
     ratio: int
@@ -66,7 +69,7 @@ class Pooling(Op):
         return mx.softmax(gates, axis=2), entries[:, :, :, 0]
 
     def wait(self, target: Target, inputs: dict[str, mx.array]) -> mx.array:
-        """The next ring, in a step that completes no group."""
+        """The ring with this chunk's inputs saved, in a step that completes no group."""
         batch, slots, _, channels = shape = inputs["ring"].shape
         return target.launch(
             "compress_wait",
@@ -102,8 +105,8 @@ class Compress(Pooling):
         rows = self.rows.zeros(batch, 0)
         if groups:
             weights, pooled = self.pooling(new, ape, ring, cursor, groups)
-            turned = rotate(rms((weights * pooled).sum(axis=2), norm, self.eps), cos_sin)
-            rows = self.rows.pack(self.rows.basis(turned))
+            rotated = rotate(rms((weights * pooled).sum(axis=2), norm, self.eps), cos_sin)
+            rows = self.rows.pack(self.rows.basis(rotated))
         return rows, advance(ring, new, cursor)
 
     def kernel(

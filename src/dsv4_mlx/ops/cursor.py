@@ -1,8 +1,9 @@
-"""Where each batch row stands in its sequence, and the rings that are indexed by position.
+"""Each sequence's position as an array, and the ring buffers that are indexed by position.
 
-A cursor is int32 `[at least 4, 2]`: for each batch row, its offset (the position of the chunk's
-first token) and its length (how many of the chunk's tokens are real, not padding). Spare rows keep
-it at 8 elements, below which Metal would pass it in another address space.
+A cursor is int32 `[at least 4, 2]`: for each sequence of the batch, its offset (the position of the
+chunk's first token) and its length (how many of the chunk's tokens are real, not padding). As an
+array, it lets one compiled graph serve every position. It is padded to 8 elements for the reason
+that `small_inputs` gives.
 
 A ring is `[batch, slots, ...]` and keeps position p in slot `p % slots`.
 """
@@ -20,7 +21,8 @@ RING_SLACK = 16
 def cursor_rows(offsets: Sequence[int], lengths: Sequence[int]) -> list[mx.array]:
     """A cursor in pieces of 8 bytes.
 
-    On CUDA, any larger array that the host fills lies in memory that migrates page by page.
+    On CUDA, MLX puts any larger array that the host fills in managed memory, and the GPU would then
+    wait for a page to migrate in every step.
     """
     return [mx.array([row], mx.int32) for row in zip(offsets, lengths, strict=True)]
 
@@ -53,7 +55,7 @@ def look_back(ring: mx.array, new: mx.array, cursor: mx.array, at: mx.array) -> 
 
 
 def advance(ring: mx.array, new: mx.array, cursor: mx.array) -> mx.array:
-    """The ring after the real tokens of the chunk."""
+    """The ring with the chunk's real tokens written into it."""
     batch, slots = ring.shape[:2]
     last = cursor[:batch].sum(axis=1, keepdims=True) - 1
     return look_back(ring, new, cursor, last - (last - mx.arange(slots)) % slots)

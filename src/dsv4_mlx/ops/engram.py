@@ -1,10 +1,13 @@
-"""Engram's gate: each stream takes the remembered value as far as it agrees with its own key.
+"""Engram's gate: adds an n-gram embedding to each residual stream, as far as it suits that stream.
 
-values              [batch, tokens, copies, width]
-kv                  [batch, tokens, (copies + 1) * width]   a key for each stream, then the value
-q_weight, k_weight  [copies, width]                         float32
-visual              [batch, tokens] or None                 where the gates stay shut
-->                  the new values, and the float32 gates [batch, tokens, copies]
+The gate is the sigmoid of the signed square root of a scaled dot product: of the stream and its
+key, each after RMSNorm.
+
+    values              [batch, tokens, copies, width]          the residual streams
+    kv                  [batch, tokens, (copies + 1) * width]   a key for each, then the value
+    q_weight, k_weight  [copies, width]                         float32: the RMSNorm weights
+    visual              [batch, tokens] or None                 image tokens, which get nothing
+    ->                  the new streams, and the float32 gates [batch, tokens, copies]
 """
 
 from __future__ import annotations
@@ -43,7 +46,7 @@ class EngramGate(Op):
         root = mx.sqrt(mx.maximum(mx.abs(agreement), _LEAST))
         gates = mx.sigmoid(mx.where(agreement < 0, -root, root))
         added = (values + gates[..., None] * value).astype(self.dtype)
-        return _outside(visual, values, added, gates)
+        return _except_images(visual, values, added, gates)
 
     def kernel(
         self,
@@ -64,7 +67,7 @@ class EngramGate(Op):
             template={"T": self.dtype, "COPIES": self.copies, "WIDTH": self.width},
             defines={"NORM_EPS": self.eps, "LEAST": _LEAST},
         )
-        return _outside(visual, values, added, gates)
+        return _except_images(visual, values, added, gates)
 
     def unsupported(self) -> str | None:
         return "hidden_size must be a multiple of 8" if self.width % 8 else None
@@ -79,7 +82,7 @@ class EngramGate(Op):
         )
 
 
-def _outside(
+def _except_images(
     visual: mx.array | None, values: mx.array, added: mx.array, gates: mx.array
 ) -> tuple[mx.array, mx.array]:
     if visual is None:

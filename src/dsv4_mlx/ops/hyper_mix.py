@@ -1,16 +1,20 @@
-"""Hyper-Connections: write one sublayer's output into the streams, and read the next one's input.
+"""Hyper-Connections (mHC), which replace the residual connection by `copies` residual streams.
+
+The op adds one sublayer's output to the streams, and makes the next sublayer's input. A projection
+of the streams gives three sets of weights: `pre` sums the streams into that input, `post` spreads
+the sublayer's output over them, and `comb` mixes them. Sinkhorn makes `comb` doubly stochastic.
 
     streams  see `Streams`
-    fn       [outputs, copies * width]   float32 or float16
-    base     [outputs], scale [3]        for the head: [copies] and [1]
-    norm     [width]
-    ->       the streams with the update written in, the normed input [batch, tokens, width],
-             and the mix with which to write the next update (none for the head)
+    fn       [outputs, copies * width]   the projection, float32 or float16
+    base     [outputs], scale [3]        its bias and scales; for the head, [copies] and [1]
+    norm     [width]                     the weight of the sublayer's RMSNorm
+    ->       the updated streams, the normalised input [batch, tokens, width], and `post` and
+             `comb` as the next `Streams.mix` (none for the head)
 
-V4 collapses the streams with weights that it derives from them. V4.1 lags: it uses the weights that
-the sublayer before derived, which travel as one more row of the mix.
+V4 uses `pre` at once. V4.1 is `lagged`: it uses the previous sublayer's `pre`, which travels as one
+more row of the mix.
 
-Both halves are one op because the write and the next projection then share a pass over memory.
+Writing and reading are one op because they then share a pass over the streams.
 """
 
 from __future__ import annotations
@@ -43,7 +47,7 @@ class Streams(NamedTuple):
 
     @classmethod
     def of(cls, values: mx.array, shares: mx.array | None = None) -> Streams:
-        """Streams with nothing to write. Lagged ones come with their `shares` of the next input."""
+        """Streams with no pending update. For lagged ones, `shares` is the next `pre`."""
         *tokens, copies, width = values.shape
         keep = (mx.arange(-1, copies)[:, None] == mx.arange(copies)).astype(mx.float32)
         mix = mx.broadcast_to(keep, (*tokens, copies + 1, copies))
@@ -53,16 +57,17 @@ class Streams(NamedTuple):
 
     @property
     def shares(self) -> mx.array:
-        """`[batch, tokens, copies]`, of lagged streams."""
+        """`[batch, tokens, copies]`: of lagged streams, the `pre` weights for the next input."""
         return self.mix[:, :, self.values.shape[2] + 1]
 
     def mean(self) -> mx.array:
-        """`[batch, tokens, 1, width]`. Averaging the mix first spares writing every stream."""
+        """`[batch, tokens, 1, width]`: the mean of `written()`, without making each stream."""
         sources = mx.concatenate([self.update[:, :, None], self.values], axis=2)
         weighted = self.mix[:, :, : sources.shape[2]].mean(axis=3, keepdims=True) * sources
         return weighted.sum(axis=2, keepdims=True).astype(sources.dtype)
 
     def written(self) -> mx.array:
+        """`[batch, tokens, copies, width]`: the streams with the update applied."""
         sources = [self.update, *(self.values[:, :, j] for j in range(self.values.shape[2]))]
         first, *rest = (self.mix[:, :, j, :, None] * x[:, :, None] for j, x in enumerate(sources))
         return sum(rest, first).astype(self.values.dtype)
@@ -75,7 +80,7 @@ class HyperMix(Op):
     copies: int
     width: int
     rounds: int
-    """Sinkhorn rounds; 0 for the head, which only reads."""
+    """Sinkhorn iterations; 0 for the head, which needs only `pre`."""
     eps: float
     norm_eps: float
     lagged: bool = False
@@ -135,7 +140,7 @@ class HyperMix(Op):
             read["blend"] = (streams.mix.shape, mx.float32)
         groups = (batch * tokens, len(read), 1)
         if self.whole:
-            # As many threads as hold an equal number of chunks each, up to 512.
+            # At most 512 threads, each with the same number of 8-value chunks.
             simds = -(-width // (256 * -(-width // 4096)))
             inputs = to_write | to_read | {"fn": fn}
             return (*launch("hyper_whole", inputs, written | read, groups=groups, simds=simds),)
@@ -150,7 +155,8 @@ class HyperMix(Op):
         )
         to_read |= {"values": values, "partials": in_device_space(partials)}
         to_read |= {"earlier": streams.mix} if self.lagged else {}
-        return values, *launch("hyper_read", to_read, read, groups=groups, simds=8)
+        sizes |= {"EARLY": target.tuning.hyper_early_chunks}
+        return values, *launch("hyper_read", to_read, read, groups=groups, simds=8, template=sizes)
 
     def unsupported(self) -> str | None:
         fits = self.copies == 4 and self.width % _COLUMNS == 0

@@ -1,8 +1,8 @@
-"""The indexer's queries: turned, then rounded as its keys are.
+"""The indexer's queries: RoPE, then the same Hadamard transform and FP4 rounding as its keys get.
 
-q      [batch, tokens, heads * width]  the output of `indexer.wq_b`
-cos_sin  [batch, tokens, 64]
-->     [batch, tokens, heads, width]   in the type of q; FP4 values are exact in bfloat16
+q        [batch, tokens, heads * width]  the output of `indexer.wq_b`
+cos_sin  [batch, tokens, 64]             the RoPE table at each token
+->       [batch, tokens, heads, width]   in the type of q; FP4 values are exact in bfloat16
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ class IndexQueries(Op):
 
     def reference(self, q: mx.array, cos_sin: mx.array) -> mx.array:
         heads = q.reshape(*q.shape[:2], self.heads, -1).astype(mx.float32)
-        turned = self.keys.basis(rotate(heads, cos_sin[:, :, None]))
-        return self.keys.unpack(self.keys.pack(turned)).astype(q.dtype)
+        rotated = self.keys.basis(rotate(heads, cos_sin[:, :, None]))
+        return self.keys.unpack(self.keys.pack(rotated)).astype(q.dtype)
 
     def kernel(self, target: Target, q: mx.array, cos_sin: mx.array) -> mx.array:
         (batch, tokens, _), heads = q.shape, self.heads

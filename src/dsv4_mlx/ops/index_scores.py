@@ -2,9 +2,9 @@
 
 q        [batch, tokens, heads, width]   from `IndexQueries`
 weights  [batch, tokens, heads]          float32; may be negative
-keys     [batch, capacity, stored]
+keys     [batch, capacity, stored]       quantised, one for each compressed KV row
 count    how many keys to score; a multiple of `KEY_BLOCK`, at most capacity
-blocks   [batch, tokens, n]              optional: score the rows of these blocks only, in order
+blocks   [batch, tokens, n]              optional: score only these blocks; see `shortlist`
 ->       float32 [batch, tokens, count]; -inf where the key's group is not complete yet
 """
 
@@ -23,8 +23,8 @@ from .examples import ragged_cursor
 from .shortlist import rows_at
 from .small_inputs import in_device_space
 
-_SIMDS = 4
-KEY_BLOCK = 32 * _SIMDS
+KEY_BLOCK = 128
+"""Keys that one threadgroup scores."""
 _REFERENCE_PRODUCTS = 1 << 25
 """The most per-head products that the reference holds at once."""
 
@@ -40,7 +40,7 @@ class IndexScores(Op):
     heads: int
     ratio: int
     block: int = 0
-    """Rows in each of `blocks`, if they are given."""
+    """Keys in each of `blocks`, if they are given."""
 
     @property
     def scale(self) -> float:
@@ -101,12 +101,13 @@ class IndexScores(Op):
             inputs if blocks is None else inputs | {"blocks": in_device_space(blocks)},
             {"scores": ((batch, tokens, count), mx.float32)},
             groups=(count // KEY_BLOCK, -(-tokens // sharing), batch),
-            simds=_SIMDS,
+            simds=KEY_BLOCK // (16 * target.tuning.index_tiles),
             template={
                 "T": q.dtype,
                 "HEADS": heads + spare,
                 "RATIO": self.ratio,
                 "TOKENS": sharing,
+                "TILES": target.tuning.index_tiles,
                 "BLOCK": self.block or 1,
             },
             defines={

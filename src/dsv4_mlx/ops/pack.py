@@ -1,9 +1,9 @@
-"""V4.1's compressed rows and index keys: each is normed, turned, rounded and packed.
+"""RMSNorm, RoPE and quantisation of V4.1's compressed KV rows and of its indexer's keys.
 
-x      [batch, groups, width]
-norm   [width]               float32
-cos_sin  [batch, groups, 64]   at the first position of each group
-->     [batch, groups, stored]
+x        [batch, groups, width]
+norm     [width]               float32: the RMSNorm weight
+cos_sin  [batch, groups, 64]   the RoPE table at each group's first position
+->       [batch, groups, stored]
 """
 
 from __future__ import annotations

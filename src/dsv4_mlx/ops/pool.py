@@ -1,11 +1,12 @@
-"""V4.1's compressor: each group of tokens becomes their mean, weighted channel by channel.
+"""V4.1's compressor: a softmax over the gates pools each group of tokens, channel by channel.
 
     values, gates  [batch, tokens, width]     float32
-    numbers        [batch, groups]            of the groups, from the one that holds the offset
+    numbers        [batch, groups]            consecutive, from the group that holds the offset
     ring           [batch, slots, 2, width]   the values and gates before this chunk
-    ->             [batch, groups, width] in the type of the rows, and the ring after this chunk
+    ->             [batch, groups, width] in the activations' type, and the ring after this chunk
 
-Unlike V4's it stops before the norm, because the index key is made from the same values.
+Unlike V4's it stops before the RMSNorm, because the indexer's key is made from the same values.
+Only the shape of `numbers` is used: the cursor gives the rest.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Rotary positions on the last 64 values of a row, and the RMS norm that precedes them."""
+"""RoPE on the last 64 channels of a head, with YaRN scaling, and the RMSNorm that precedes it."""
 
 from __future__ import annotations
 
@@ -37,15 +37,15 @@ def cos_sin_at(rope: Rope, positions: mx.array) -> mx.array:
 
 
 def rotate(x: mx.array, cos_sin: mx.array, *, inverse: bool = False) -> mx.array:
-    """Turn the adjacent pairs among the last 64 values of `x`."""
+    """Apply RoPE to the last 64 channels of `x`, in adjacent pairs (MLX's `traditional`)."""
     pairs = mx.unflatten(x[..., -ROPE_DIMS:], -1, (_PAIRS, 2))
     cos_sin = mx.unflatten(cos_sin, -1, (_PAIRS, 2))
     a, b = pairs[..., 0], pairs[..., 1]
     cos, sin = cos_sin[..., 0], -cos_sin[..., 1] if inverse else cos_sin[..., 1]
-    turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).flatten(-2)
-    return mx.concatenate([x[..., :-ROPE_DIMS], turned], axis=-1)
+    rotated = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).flatten(-2)
+    return mx.concatenate([x[..., :-ROPE_DIMS], rotated], axis=-1)
 
 
 def rms(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
-    """RMS norm in float32."""
+    """RMSNorm in float32."""
     return mx.fast.rms_norm(x.astype(mx.float32), weight, eps)

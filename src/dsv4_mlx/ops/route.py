@@ -1,10 +1,13 @@
-"""The router: which experts each token uses, and how much of each.
+"""The MoE router: each token's top-k experts, and their weights.
 
-logits  float32 [..., experts]
-guide   float32 [experts] or, if `varied`, [..., experts]: a bias on the choice alone.
-        If `hashed`, the table of choices: int32 [vocabulary, used]
-ids     [...], the token ids
-->      chosen int32 [..., used] and weights float32 [..., used]
+A score is `sqrt(softplus(logit))`. The weights are the chosen experts' scores, normalised to sum to
+`scale`. A `hashed` layer looks its experts up by token id instead of ranking them.
+
+    logits  float32 [..., experts]
+    guide   float32 [experts] or, if `varied`, [..., experts]: a bias that affects only the ranking.
+            If `hashed`, the lookup table: int32 [vocabulary, used]
+    ids     [...], the token ids
+    ->      expert indices int32 [..., used] and weights float32 [..., used]
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ class Route(Op):
     few: bool
     """Whether it is `hashed` and there are under 8 token ids; see `small_inputs`."""
     varied: bool = False
+    """Whether each token has its own bias, as in a V4.1 prompt with images."""
 
     def reference(
         self, logits: mx.array, guide: mx.array, ids: mx.array

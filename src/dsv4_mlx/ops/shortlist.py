@@ -1,6 +1,6 @@
-"""V4.1's hierarchical indexer: one layer keeps the best blocks, and later ones look only there.
+"""V4.1's hierarchical indexer: one layer keeps the best blocks of keys, and later ones score those.
 
-A shortlist is int32 `[batch, tokens, n]`: ascending block numbers, then -1 for none.
+A shortlist is int32 `[batch, tokens, n]`: ascending block numbers, padded with -1.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from .cursor import positions
 class Shortlist(NamedTuple):
     blocks: int
     size: int
-    """Rows in a block."""
+    """Keys in a block."""
 
     def merits(self, scores: mx.array, cursor: mx.array, ratio: int) -> mx.array:
-        """Each block's best score, for `TopK`. The newest block that a token sees always wins."""
+        """Each block's best score, for `TopK`. The newest visible block is always kept."""
         batch, tokens, count = scores.shape
         if spare := -count % (4 * self.size):
             scores = mx.pad(scores, [(0, 0), (0, 0), (0, spare)], constant_values=-mx.inf)
@@ -36,7 +36,7 @@ class Candidates(NamedTuple):
 
 
 def rows_at(blocks: mx.array, size: int, places: mx.array) -> mx.array:
-    """The rows at `places` among those of a shortlist; -1 where there is none."""
+    """Indices into the shortlisted keys -> indices into the whole cache; -1 for none."""
     inside = (places >= 0) & (places < blocks.shape[-1] * size)
     block = mx.take_along_axis(blocks, places * inside // size, axis=-1)
     return mx.where(inside & (block >= 0), block * size + places % size, -1)

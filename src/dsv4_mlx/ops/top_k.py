@@ -1,9 +1,9 @@
-"""Exact top-k over the indexer's scores.
+"""Exact top-k indices of the indexer's scores.
 
-    scores  float32 [batch, tokens, count]   -inf is never picked; count is a multiple of 4
-    ->      int32 [batch, tokens, k]         ascending row numbers, then -1 for none
+    scores  float32 [batch, tokens, count]   -inf is never chosen; count is a multiple of 4
+    ->      int32 [batch, tokens, k]         ascending indices, padded with -1
 
-Of equal scores the earlier row wins, so the result does not depend on how a prompt is chunked.
+Of equal scores the lower index wins, so the result does not depend on how a prompt is chunked.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from ..formats.draw import Draw
 _SIMDS = 8
 _PER_THREAD = 64
 SEGMENT = _SIMDS * SIMD * _PER_THREAD
-"""Scores that one threadgroup ranks in its registers. Longer rows are ranked in rounds."""
+"""Scores that one threadgroup ranks in its registers. Of more, each segment's top-k go on to
+another round."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""The sliding window: each token's row is normed, turned, rounded and put in the ring.
+"""The sliding window's KV rows: RMSNorm, RoPE, quantisation, and the update of the ring buffer.
 
-kv      [batch, tokens, width]   the output of `wkv`
-norm    [width]                  float32
-cos_sin   [batch, tokens, 64]
-ring    [batch, slots, stored]   the rows before this chunk
-others  the values, gates and ring of each compressor that completes no group; see `Compress`
-->      this chunk's rows [batch, tokens, stored], the ring after it, and the others' rings
+    kv       [batch, tokens, width]   the output of `wkv`
+    norm     [width]                  float32: the RMSNorm weight
+    cos_sin  [batch, tokens, 64]      the RoPE table at each token
+    ring     [batch, slots, stored]   the rows before this chunk
+    others   the values, gates and ring of each compressor that completes no group; see `Compress`
+    ->       this chunk's rows [batch, tokens, stored], the ring after it, and the others' rings
 
-Those compressors only keep their inputs, which here takes no launch of its own.
+A compressor that completes no group only has to save its inputs for later. Doing that here spares
+it a launch in most decode steps.
 """
 
 from __future__ import annotations
