@@ -59,10 +59,12 @@ const float logit = slope * (sum * metal::precise::rsqrt(mean + NORM_EPS)) + bia
 const float gate = dsv4::logistic(logit);
 
 if (collapses) {
-  if (HELD > EARLY) dsv4::load_streams<T, CHUNKS, THREADS>(mine, norm, tid, streams, gains);
   const float share = LAGGED ? EARLIER(BLEND * token + 20 + (lane & 3)) : gate + MIX_EPS;
+  float pre[4];
+  UNROLL for (int s = 0; s < 4; ++s) pre[s] = simd_shuffle(share, ushort(s));
+  if (HELD > EARLY) dsv4::load_streams<T, CHUNKS, THREADS>(mine, norm, tid, streams, gains);
   dsv4::collapse<T, WIDTH, SIMDS, HELD>(
-      streams, gains, share, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
+      streams, gains, pre, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
 } else if (simd == 0) {
   const float entry = dsv4::sinkhorn(logit, lane, ROUNDS, MIX_EPS);
   if (lane >= 4 && lane < 8) { KEEP(BLEND * token + lane - 4, 2.0f * gate); }

@@ -75,8 +75,10 @@ if (collapses) {
   if (tid >= 4 && tid < 8) { KEEP(BLEND * token + tid - 4, 2.0f * gate); }
   if (LAGGED && tid < 4) { KEEP(BLEND * token + 20 + tid, gate + MIX_EPS); }
   const float share = LAGGED ? EARLIER(BLEND * token + 20 + (lane & 3)) : gate + MIX_EPS;
+  float pre[4];
+  UNROLL for (int s = 0; s < 4; ++s) pre[s] = simd_shuffle(share, ushort(s));
   dsv4::collapse<T, WIDTH, SIMDS, HELD>(
-      streams, gains, share, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
+      streams, gains, pre, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
 } else if (simd == 0) {
   const float entry = dsv4::sinkhorn(logit, lane, ROUNDS, MIX_EPS);
   if (lane < 16) { KEEP(BLEND * token + 4 + lane, entry); }

@@ -19,18 +19,17 @@ METAL_FUNC float sinkhorn(float logit, int lane, int rounds, float eps) {
   return entry;
 }
 
-// One token's streams, summed by the `pre` weights in lanes 0 to 3 and stored after RMSNorm. The
-// whole threadgroup calls it. For each of its HELD chunks, a thread has 32 values of the four
-// streams and 8 of the RMSNorm weight.
+// One token's streams, summed with the four `pre` weights and stored after RMSNorm. The whole
+// threadgroup calls it. For each of its HELD chunks, a thread has 32 values of the four streams and
+// 8 of the RMSNorm weight.
 template <typename T, int WIDTH, int SIMDS, int HELD>
 METAL_FUNC void collapse(
-    const thread float* streams, const thread float* gains, float share, float eps,
+    const thread float* streams, const thread float* gains, const thread float* pre, float eps,
     threadgroup float* squares, device uint4* out, int tid) {
   float v[8 * HELD] = {}, total = 0.0f;
   UNROLL for (int s = 0; s < 4; ++s) {
-    const float its = simd_shuffle(share, ushort(s));
     UNROLL for (int i = 0; i < 8 * HELD; ++i) {
-      v[i] = metal::fma(its, streams[32 * (i / 8) + 8 * s + i % 8], v[i]);
+      v[i] = metal::fma(pre[s], streams[32 * (i / 8) + 8 * s + i % 8], v[i]);
     }
   }
   UNROLL for (int n = 0; n < HELD; ++n) {
