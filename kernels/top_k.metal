@@ -6,19 +6,12 @@
 // ---- kernel body ----
 constexpr int THREADS = SIMDS * 32, SEGMENT = THREADS * PER_THREAD;
 threadgroup uint tallies[2][2 * SIMDS];
+threadgroup int winners[K];
 const int tid = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
 const int count = scores_shape[2], segment = threadgroup_position_in_grid.y;
 const size_t queries = threadgroups_per_grid.x, query = threadgroup_position_in_grid.x;
 const size_t base = query * count;
-
-// Between rounds, one array holds all the surviving scores and then their indices.
-const bool first_round = size_t(scores_shape[0]) * scores_shape[1] == queries;
-const bool last_round = threadgroups_per_grid.y == 1;
-const int kept = last_round ? K : PADDED;
-const device int* earlier = (const device int*)scores + (first_round ? 0 : queries * count) + base;
-device int* best = out + (query * threadgroups_per_grid.y + segment) * kept;
-device int* indices = best + (last_round ? 0 : queries * threadgroups_per_grid.y * kept);
 
 // Each thread takes a run of neighbours, so that thread order is index order.
 const int stop = metal::min(count, (segment + 1) * SEGMENT);
@@ -81,14 +74,20 @@ const int places = K - int(all & 0xffffu);
 int tied = int(before >> 16), place = int(before & 0xffffu) + metal::min(tied, places);
 UNROLL for (int j = 0; j < PER_THREAD; ++j) {
   const bool on_cut = ranks[j] == cut && cut != 0u;
-  if (ranks[j] > cut || (on_cut && tied < places)) {
-    indices[place] = first_round ? first + j : earlier[first + j];
-    if (!last_round) best[place] = int((ranks[j] >> 31) ? ranks[j] ^ 0x80000000u : ~ranks[j]);
-    ++place;
-  }
+  if (ranks[j] > cut || (on_cut && tied < places)) winners[place++] = first + j;
   tied += on_cut ? 1 : 0;
 }
-for (int i = K - places + metal::min(int(all >> 16), places) + tid; i < kept; i += THREADS) {
-  indices[i] = -1;
-  if (!last_round) best[i] = as_type<int>(-INFINITY);
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+// Between rounds, one array holds all the surviving scores and then their indices.
+const bool first_round = size_t(scores_shape[0]) * scores_shape[1] == queries;
+const bool last_round = threadgroups_per_grid.y == 1;
+const int kept = last_round ? K : PADDED, found = K - places + metal::min(int(all >> 16), places);
+const device int* bits = (const device int*)scores + base;
+device int* best = out + (query * threadgroups_per_grid.y + segment) * kept;
+device int* indices = best + (last_round ? 0 : queries * threadgroups_per_grid.y * kept);
+for (int i = tid; i < kept; i += THREADS) {
+  const int at = i < found ? winners[i] : -1;
+  indices[i] = first_round || at < 0 ? at : bits[queries * count + at];
+  if (!last_round) best[i] = at < 0 ? as_type<int>(-INFINITY) : bits[at];
 }
