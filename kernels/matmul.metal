@@ -2,7 +2,7 @@
 //
 // A threadgroup takes up to TOKENS tokens of one expert, 128 columns at a time, and each of its
 // SIMD groups 32 rows. Weights are decoded straight into tiles; only x goes through threadgroup
-// memory. The loads of the next step are issued before the products of this one.
+// memory. With PREFETCH, the loads of the next step are issued before the products of this one.
 
 #include "include/dots.h"
 #include "include/tiles.h"
@@ -29,11 +29,11 @@ dsv4::Planes planes[4];
 typename F::Span spans[4], next_spans[4];
 UNROLL for (int n = 0; n < 4; ++n) {
   planes[n] = dsv4::row_in<F, COLUMNS>(PLANES, expert * rows + metal::min(first + 8 * n, rows - 1));
-  next_spans[n] = F::fetch(planes[n], quad);
+  if (PREFETCH) next_spans[n] = F::fetch(planes[n], quad);
 }
 
-// A thread carries the same chunk of every (THREADS / 16)th token. A quad decodes a whole span,
-// so chunk j of span q is stored as chunk q of step j.
+// A thread copies the same chunk of every (THREADS / 16)th token. A lane decodes a whole span of
+// the weights, so x is transposed to match: chunk j of span q is stored at place 4 j + q.
 const int token = tid >> 4, chunk = tid & 15, place = 4 * (chunk & 3) + (chunk >> 2);
 uint sources[CARRIED];
 UNROLL for (int i = 0; i < CARRIED; ++i) {
@@ -48,18 +48,22 @@ uint4 carried[CARRIED * WORDS];
       carried[i] = dsv4::words_of(x)[sources[i / WORDS] + 16 * (step) * WORDS + i % WORDS];    \
     }                                                                                          \
   }
-CARRY(0)
+if (PREFETCH) { CARRY(0) }
 
 dsv4::Tile sums[OCTETS][2] = {};
 for (int step = 0; step < COLUMNS / 128; ++step) {
+  if (!PREFETCH) { CARRY(step) }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int i = 0; i < CARRIED * WORDS; ++i) {
     staged[((token + i / WORDS * (THREADS / 16)) * STRIDE + place) * WORDS + i % WORDS] =
         carried[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  UNROLL for (int n = 0; n < 4; ++n) spans[n] = next_spans[n];
-  if (step + 1 < COLUMNS / 128) {
+  UNROLL for (int n = 0; n < 4; ++n) {
+    if (PREFETCH) spans[n] = next_spans[n];
+    else spans[n] = F::fetch(planes[n], 4 * step + quad);
+  }
+  if (PREFETCH && step + 1 < COLUMNS / 128) {
     CARRY(step + 1)
     UNROLL for (int n = 0; n < 4; ++n) next_spans[n] = F::fetch(planes[n], 4 * (step + 1) + quad);
   }

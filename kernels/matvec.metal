@@ -1,20 +1,21 @@
 // A few tokens times several matrices; see ops/matvec.py.
 //
 // MATRICES(X) lists X(number, decoder's number, planes, rows, output), and the grid covers their
-// rows one matrix after another. DECODERS(X) lists X(number, codebook, decoder).
+// rows one matrix after another, ROWS to a threadgroup. DECODERS(X) lists X(number, codebook,
+// decoder). There are COUNT tokens, which is at most TOKENS.
 
 #include "include/dots.h"
 
 // ---- kernel body ----
-constexpr int ROWS = 16 * TILES;
+using Dots = DOTS<T, COLUMNS, SIMDS, ROWS, TOKENS>;
 threadgroup uint4 table[TABLE / 4];
-threadgroup float shares[SIMDS * TOKENS * ROWS];
+threadgroup float shares[Dots::PARTS * TOKENS * ROWS];
 threadgroup float factors[TOKENS];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
-const int group = threadgroup_position_in_grid.y;
+const int group = threadgroup_position_in_grid.y, tokens = COUNT;
 const dsv4::Inputs inputs = {
-    dsv4::words_of(x + group * COLUMNS), TOKENS, STACK * COLUMNS / 8, dsv4::words_of(NORM)};
+    dsv4::words_of(x + group * COLUMNS), tokens, STACK * COLUMNS / 8, dsv4::words_of(NORM)};
 
 int first = ROWS * threadgroup_position_in_grid.x, which = -1, decoder = 0, count = 0;
 dsv4::Planes planes = {};
@@ -28,23 +29,17 @@ dsv4::Planes planes = {};
   }
 MATRICES(FIND)
 
-dsv4::Tile sums[TILES] = {};
-#define MULTIPLY(number, codebook, ...)                                              \
-  if (decoder == number) {                                                           \
-    using F = __VA_ARGS__;                                                           \
-    dsv4::stage_codebook<F, 32 * SIMDS>(codebook, &table[0], tid);                   \
-    dsv4::Planes rows[2 * TILES];                                                    \
-    UNROLL for (int n = 0; n < 2 * TILES; ++n) {                                     \
-      const int row = metal::min(first + dsv4::tile_row(lane) + 8 * n, count - 1);   \
-      rows[n] = dsv4::row_in<F, COLUMNS>(planes, size_t(group) * count + row);       \
-    }                                                                                \
-    dsv4::tile_dots<F, T, COLUMNS, SIMDS, TILES, TILED, NORMED>(                     \
-        rows, inputs, &table[0], simd, lane, sums);                                  \
+#define MULTIPLY(number, codebook, ...)                                                  \
+  if (decoder == number) {                                                               \
+    using F = __VA_ARGS__;                                                               \
+    dsv4::stage_codebook<F, 32 * SIMDS>(codebook, &table[0], tid);                       \
+    Dots::template run<F, NORMED>(planes, size_t(group) * count + first, count - first,  \
+                                  inputs, &table[0], simd, lane, &shares[0]);            \
   }
 DECODERS(MULTIPLY)
 
-// What is left of the norm is one factor for each token.
-for (int token = simd; NORMED && token < TOKENS; token += SIMDS) {
+// The RMSNorm's weight went into the products. Its 1 / RMS is one factor for each token.
+for (int token = simd; NORMED && token < tokens; token += SIMDS) {
   float squares = 0.0f;
   UNROLL for (int chunk = 0; chunk < COLUMNS / 8; chunk += 32) {
     float v[8] = {};
@@ -55,13 +50,13 @@ for (int token = simd; NORMED && token < TOKENS; token += SIMDS) {
   squares = simd_sum(squares);
   if (lane == 0) factors[token] = metal::precise::rsqrt(squares / float(COLUMNS) + NORM_EPS);
 }
-dsv4::share_sums<TILES, TOKENS, TILED>(sums, &shares[0], simd, lane);
+threadgroup_barrier(mem_flags::mem_threadgroup);
 
-for (int i = tid; i < TOKENS * ROWS; i += 32 * SIMDS) {
+for (int i = tid; i < tokens * ROWS; i += 32 * SIMDS) {
   const int token = i / ROWS, row = first + i % ROWS;
   if (row >= count) continue;
-  const float value =
-      dsv4::shared_total<SIMDS, TOKENS * ROWS>(&shares[0], i) * (NORMED ? factors[token] : 1.0f);
+  const float value = dsv4::shared_total<Dots::PARTS, TOKENS * ROWS>(&shares[0], i) *
+      (NORMED ? factors[token] : 1.0f);
 #define WRITE(number, its_decoder, its_planes, its_rows, output) \
   if (which == number) dsv4::put(output, size_t(token * STACK + group) * count + row, value);
   MATRICES(WRITE)

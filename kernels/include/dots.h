@@ -1,7 +1,10 @@
-// The inner loop of the matrix-vector kernels.
+// The inner loops of the matrix-vector kernels: TileDots on matrix tiles, and RowDots without.
 //
-// A threadgroup computes N tiles of 16 rows, for up to 8 tokens. Its SIMD groups share out the
-// columns, 128 at a time, and each quad of lanes decodes one span of those.
+// Both multiply ROWS rows of a matrix by up to TOKENS tokens, with a threadgroup of SIMDS SIMD
+// groups. The columns are split into PARTS, and `run` leaves each part's sum at
+// `shares[(part * TOKENS + token) * ROWS + row]`. After a barrier, `shared_total` adds them up.
+//
+// `run` takes the rows from `first` on. Only `rows` of them exist; the rest repeat the last.
 
 #include "include/blocks.h"
 
@@ -13,7 +16,7 @@ struct Inputs {
   int count;
   // Chunks from one token to the next.
   int stride;
-  // Factors for the columns, if the product is NORMED.
+  // The RMSNorm weight, if the product is NORMED.
   const device uint4* gains;
 };
 
@@ -46,92 +49,104 @@ METAL_FUNC float add_dot(const thread Codes& codes, const thread Eight<float>& x
   return metal::fma(dot, codes.scale, codes.biased ? metal::fma(total, codes.bias, sum) : sum);
 }
 
-// Add to each tile the product of its two spans, this lane's share of 128 columns from `first` on.
-template <bool TILED>
-struct Dots {
-  template <typename F, typename T, int N, bool NORMED>
-  static METAL_FUNC void add(
-      const thread typename F::Span* spans, Inputs x, int first, const threadgroup uint4* table,
-      uint lane, thread Tile* sums) {
-    UNROLL for (int j = 0; j < 4; ++j) {
-      Eight<T> columns[RIGHT_COLUMNS];
-      UNROLL for (int n = 0; n < RIGHT_COLUMNS; ++n) {
-        const int chunk = 4 * (first + right_chunk(lane)) + j;
-        columns[n] = load_input<T, T, NORMED>(x, right_column(lane) + n, chunk);
+// A step takes 128 columns, in which each of the four lanes that share a row decodes one span.
+template <typename T, int COLUMNS, int SIMDS, int ROWS, int TOKENS>
+struct TileDots {
+  enum { PARTS = SIMDS };
+
+  template <typename F, bool NORMED>
+  static METAL_FUNC void run(
+      Planes matrix, size_t first, int rows, Inputs x, const threadgroup uint4* table, int simd,
+      uint lane, threadgroup float* shares) {
+    constexpr int TILES = ROWS / 16, SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
+    Planes planes[2 * TILES];
+    UNROLL for (int n = 0; n < 2 * TILES; ++n) {
+      planes[n] = row_in<F, COLUMNS>(matrix, first + metal::min(tile_row(lane) + 8 * n, rows - 1));
+    }
+    Tile sums[TILES] = {};
+    UNROLL_TWICE for (int done = 0; done < SPANS; done += STEP) {
+      const int span = done + 4 * simd;
+      if (SPANS % STEP != 0 && span >= SPANS) break;
+      typename F::Span spans[2 * TILES];
+      UNROLL for (int n = 0; n < 2 * TILES; ++n) {
+        spans[n] = F::fetch(planes[n], span + tile_quad(lane));
       }
-      const Right<T> right = make_right(columns, lane);
-      UNROLL for (int n = 0; n < N; ++n) {
-        multiply_add(sums[n], decode_pair<F, T>(spans + 2 * n, j, table), right);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        Eight<T> columns[RIGHT_COLUMNS];
+        UNROLL for (int n = 0; n < RIGHT_COLUMNS; ++n) {
+          const int chunk = 4 * (span + right_chunk(lane)) + j;
+          columns[n] = load_input<T, T, NORMED>(x, right_column(lane) + n, chunk);
+        }
+        const Right<T> right = make_right(columns, lane);
+        UNROLL for (int n = 0; n < TILES; ++n) {
+          multiply_add(sums[n], decode_pair<F, T>(spans + 2 * n, j, table), right);
+        }
       }
     }
-  }
-
-  static METAL_FUNC float total(float sum) { return sum; }
-};
-
-// One token without tiles. The quads of a row each keep a part of its sum, in column 0.
-template <>
-struct Dots<false> {
-  template <typename F, typename T, int N, bool NORMED>
-  static METAL_FUNC void add(
-      const thread typename F::Span* spans, Inputs x, int first, const threadgroup uint4* table,
-      uint lane, thread Tile* sums) {
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const Eight<float> input =
-          load_input<T, float, NORMED>(x, 0, 4 * (first + tile_quad(lane)) + j);
-      UNROLL for (int n = 0; n < N; ++n) {
-        const Left<Codes> pair = decode_pair<F, Codes>(spans + 2 * n, j, table);
-        sums[n].upper[0] = add_dot(pair.upper.codes, input, sums[n].upper[0]);
-        sums[n].lower[0] = add_dot(pair.lower.codes, input, sums[n].lower[0]);
-      }
-    }
-  }
-
-  static METAL_FUNC float total(float sum) { return quads_total(sum); }
-};
-
-// This SIMD group's share of the products. `rows` are the lane's two rows of each tile.
-template <typename F, typename T, int COLUMNS, int SIMDS, int N, bool TILED, bool NORMED>
-METAL_FUNC void tile_dots(
-    const thread Planes* rows, Inputs x, const threadgroup uint4* table, int simd, uint lane,
-    thread Tile* sums) {
-  constexpr int SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
-  UNROLL for (int n = 0; n < N; ++n) sums[n] = Tile{};
-  UNROLL_TWICE for (int done = 0; done < SPANS; done += STEP) {
-    const int first = done + 4 * simd;
-    if (SPANS % STEP != 0 && first >= SPANS) break;
-    typename F::Span spans[2 * N];
-    UNROLL for (int n = 0; n < 2 * N; ++n) spans[n] = F::fetch(rows[n], first + tile_quad(lane));
-    Dots<TILED>::template add<F, T, N, NORMED>(spans, x, first, table, lane, sums);
-  }
-  const float unit = TILED ? unit_of<F, T>() : 1.0f;
-  UNROLL for (int i = 0; i < 2 * N; ++i) {
-    sums[i / 2].upper[i % 2] *= unit;
-    sums[i / 2].lower[i % 2] *= unit;
-  }
-}
-
-// Leave each SIMD group's sums at `shares[(simd * TOKENS + token) * 16 * N + row]`.
-template <int N, int TOKENS, bool TILED>
-METAL_FUNC void share_sums(
-    const thread Tile* sums, threadgroup float* shares, int simd, uint lane) {
-  UNROLL for (int n = 0; n < N; ++n) {
     UNROLL for (int c = 0; c < (TOKENS > 1 ? 2 : 1); ++c) {
-      const float upper = Dots<TILED>::total(sums[n].upper[c]);
-      const float lower = Dots<TILED>::total(sums[n].lower[c]);
       const int token = 2 * tile_quad(lane) + c;
       if (token >= TOKENS) continue;
-      shares[((simd * TOKENS + token) * N + n) * 16 + tile_row(lane)] = upper;
-      shares[((simd * TOKENS + token) * N + n) * 16 + tile_row(lane) + 8] = lower;
+      UNROLL for (int n = 0; n < TILES; ++n) {
+        const int at = (simd * TOKENS + token) * ROWS + 16 * n + tile_row(lane);
+        shares[at] = sums[n].upper[c] * unit_of<F, T>();
+        shares[at + 8] = sums[n].lower[c] * unit_of<F, T>();
+      }
     }
   }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
+};
+
+// Add to `sums[token * BAND + r]` the product of one span of row r with the four chunks of that
+// token from `chunk` on. Rows after `last` repeat it.
+template <typename F, typename T, int COLUMNS, int BAND, int TOKENS, bool NORMED>
+METAL_FUNC void add_span_dots(
+    Planes band, int last, int span, Inputs x, int chunk, const threadgroup uint4* table,
+    thread float* sums) {
+  typename F::Span spans[BAND];
+  UNROLL for (int r = 0; r < BAND; ++r) {
+    spans[r] = F::fetch(row_in<F, COLUMNS>(band, metal::min(r, last)), span);
+  }
+  UNROLL for (int j = 0; j < 4; ++j) {
+    Eight<float> inputs[TOKENS];
+    UNROLL for (int t = 0; t < TOKENS; ++t) {
+      inputs[t] = load_input<T, float, NORMED>(x, t, chunk + j);
+    }
+    UNROLL for (int r = 0; r < BAND; ++r) {
+      const Eight<Codes> weights = F::template decode<Codes>(spans[r], j, table);
+      UNROLL for (int t = 0; t < TOKENS; ++t) {
+        sums[t * BAND + r] = add_dot(weights.codes, inputs[t], sums[t * BAND + r]);
+      }
+    }
+  }
 }
 
-template <int SIMDS, int STRIDE>
+// A SIMD group takes a band of up to four rows, and its lanes take neighbouring spans of those.
+template <typename T, int COLUMNS, int SIMDS, int ROWS, int TOKENS>
+struct RowDots {
+  enum { BAND = ROWS < 4 ? ROWS : 4, BANDS = ROWS / BAND, PARTS = SIMDS / BANDS };
+
+  template <typename F, bool NORMED>
+  static METAL_FUNC void run(
+      Planes matrix, size_t first, int rows, Inputs x, const threadgroup uint4* table, int simd,
+      uint lane, threadgroup float* shares) {
+    const int row = int(uint(simd) % BANDS) * BAND, part = int(uint(simd) / BANDS);
+    const int start = metal::min(row, rows - 1);
+    const Planes band = row_in<F, COLUMNS>(matrix, first + start);
+    float sums[TOKENS * BAND] = {};
+    ROLLED for (int span = 32 * part + int(lane); span < COLUMNS / 32; span += 32 * PARTS) {
+      add_span_dots<F, T, COLUMNS, BAND, TOKENS, NORMED>(
+          band, rows - 1 - start, span, x, 4 * span, table, sums);
+    }
+    UNROLL for (int i = 0; i < TOKENS * BAND; ++i) {
+      const float total = simd_sum(sums[i]);
+      if (lane == 0) shares[(part * TOKENS + i / BAND) * ROWS + row + i % BAND] = total;
+    }
+  }
+};
+
+template <int PARTS, int STRIDE>
 METAL_FUNC float shared_total(const threadgroup float* shares, int index) {
   float total = 0.0f;
-  UNROLL for (int s = 0; s < SIMDS; ++s) total += shares[s * STRIDE + index];
+  UNROLL for (int part = 0; part < PARTS; ++part) total += shares[part * STRIDE + index];
   return total;
 }
 

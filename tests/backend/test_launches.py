@@ -31,7 +31,7 @@ def decode_step(layout, table, context):
     return len(backend.launches), theirs
 
 
-@pytest.mark.parametrize("layout", list(LAYOUTS)[:1])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_all_launches_of_a_step_that_completes_no_group(layout):
     ours, theirs = decode_step(layout, tuning.METAL, 32769)
     print(f"{layout}: {ours} kernels of ours and {theirs.total()} launches of MLX's")

@@ -15,6 +15,7 @@ from dsv4_mlx.ops.index_queries import IndexQueries
 from dsv4_mlx.ops.index_scores import IndexScores
 from dsv4_mlx.ops.matmul import Dequantize, MatMul
 from dsv4_mlx.ops.matvec import MatVec
+from dsv4_mlx.ops.mlx_matmul import MlxMatMul
 from dsv4_mlx.ops.pack import PackRows
 from dsv4_mlx.ops.pool import Pool
 from dsv4_mlx.ops.route import Route
@@ -111,11 +112,15 @@ CHOICE_OPS = {
     Route(20, 6, True, 1.5, few=False): ROUNDING[F32],
     Route(384, 6, False, 1.5, few=False, varied=True): ROUNDING[F32],
 }
+A2, A4, XS = Affine(2, 64, BF16), Affine(4, 32, BF16), BLOCK_FORMATS["IQ2_XS"]
 MATRIX_OPS = [
     *(Dequantize(format, F32, 512) for format in FORMATS[len(BLOCK_FORMATS) :]),
     MatVec(tuple(FORMATS[2:8]), (F32,) * 6, F32, 768, 1),
     MatVec((Q8, Q8, *[Dense(F16)] * 5), (BF16,) * 2 + (F32,) * 5, BF16, 4096, 1),
-    MatVec((FP8, Dense(BF16)), (BF16, F32), BF16, 384, 3, norm_eps=EPS),
+    MatVec(tuple(FORMATS[-7:]), (F32,) * 7, F32, 1152, 2, norm_eps=EPS, block=4),
+    MatVec((A4,) * 7, (F32,) * 7, BF16, 256, 1, norm_eps=EPS),
+    MatVec((FP4, Q2), (F32, F32), F32, 2304, 1, block=2),
+    MatVec((FP8, Dense(BF16), A2), (BF16, F32, F32), BF16, 384, 8, norm_eps=EPS, block=32),
     MatVec((FP8,), (F32,), F32, 128, 8, groups=3),
     MatMul(IQ2, BF16, BF16, 512, stacked=True, tile=32),
     MatMul(Q2, F32, F32, 256, stacked=True, tile=16),
@@ -124,6 +129,13 @@ MATRIX_OPS = [
     FewExperts((IQ2, Q8), (Q2, Q8), BF16, 512, 256, 6, 10.0, tokens=1),
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2),
     FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
+    FewExperts((IQ2, A4), (A2, A4), BF16, 256, 128, 2, 10.0, 8, w3=(XS, IQ2), short=True),
+    FewExperts((A2, XS), (A4, FP8), F32, 256, 128, 3, 10.0, 1, w3=(IQ2, Q8)),
+    MlxMatMul(Dense(BF16), BF16, 128),
+    MlxMatMul(FP8, BF16, 4096),
+    MlxMatMul(A4, BF16, 4096, "groups"),
+    MlxMatMul(FP4, BF16, 4096, "sorted"),
+    MlxMatMul(Dense(F32), F32, 128, "experts"),
 ]
 ALL = CACHE_OPS | TUNED | CHOICE_OPS | {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
 

@@ -24,10 +24,20 @@ class Tuning:
     # Products with weight matrices.
     tiled_from: int
     """From this many tokens on, a matrix-vector product runs on matrix tiles."""
+    tiled_experts: bool
+    """Whether a routed expert's product with one token runs on matrix tiles, or in floats."""
+    untiled_rows: tuple[int, ...]
+    """The rows that a threadgroup may take without tiles: the first that fills the cores twice."""
+    paired_tiles_columns: int
+    """Up to this many columns, a threadgroup takes two tiles of rows, which share a read of x."""
+    matmul_simds: int
+    """At prefill, the SIMD groups in a threadgroup. Each takes 32 rows."""
+    matmul_prefetch: bool
+    """Whether prefill loads weights and tokens a step ahead, which takes more registers."""
     matmul_tokens: int
     """At prefill, how many tokens share one decoding of the weights."""
     mlx_matmuls: bool
-    """Whether prefill uses MLX's own matmuls for the formats that MLX can multiply by."""
+    """Whether passes of over 8 tokens use MLX's own matmuls, for the formats that it knows."""
     dequantize_from: int
     """From this many tokens on, a matrix is dequantised once for MLX's dense matmul."""
     sort_pairs_from: int
@@ -68,7 +78,13 @@ class Tuning:
 METAL = Tuning(
     cores=80,
     # Apple's matrix tiles run on the ordinary ALUs, so an empty column costs as much as a full one.
-    tiled_from=2,
+    tiled_from=3,
+    tiled_experts=False,
+    untiled_rows=(16, 4, 2),
+    # Two tiles, or loading ahead, would spill past a thread's 128 registers.
+    paired_tiles_columns=0,
+    matmul_simds=8,
+    matmul_prefetch=False,
     matmul_tokens=32,
     # They are tuned for each chip, and are the only way to an M5's tensor units.
     mlx_matmuls=True,
@@ -97,6 +113,11 @@ METAL = Tuning(
 CUDA = Tuning(
     cores=128,
     tiled_from=1,
+    tiled_experts=True,
+    untiled_rows=(16, 4, 2),
+    paired_tiles_columns=2048,
+    matmul_simds=8,
+    matmul_prefetch=True,
     matmul_tokens=64,
     # There MLX's quantised matmuls are slow, and take minutes to compile.
     mlx_matmuls=False,

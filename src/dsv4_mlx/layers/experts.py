@@ -16,13 +16,9 @@ from ..formats.matrix import Dense, Matrix
 from ..ops import linear as ops
 from ..ops.by_expert import FEWEST
 from ..ops.few_experts import FewExperts, swiglu
-from ..ops.matvec import MAX_TOKENS
 from ..ops.route import Route
-from .adapters import base_of
 from .linear import matrix_of, project, project_experts
 
-_SORT_FROM = 64
-"""Below this many (token, expert) pairs, MLX's own expert matmul gains nothing from sorting."""
 _MAX_PAIRS = 1 << 15
 """MLX's expert matmul has been wrong on some chips for more rows than this."""
 
@@ -65,17 +61,10 @@ class Expert(nn.Module):
         self.w1, self.w3 = linear(hidden, inner), linear(hidden, inner)
         self.w2 = linear(inner, hidden)
 
-    def on_kernels(self, backend: Backend, dtype: mx.Dtype) -> list[Matrix]:
-        """Those of w1, w3 and w2 that our kernels multiply by."""
-        matrices = [m for w in (self.w1, self.w3, self.w2) if (m := matrix_of(base_of(w)))]
-        # The rows of each are the columns of another.
-        if any(matrix.rows < ops.NARROWEST for matrix in matrices):
-            return []
-        return [matrix for matrix in matrices if ops.on_kernel(backend, matrix, dtype, dtype)]
-
-    @property
-    def adapted(self) -> bool:
-        return any(base_of(module) is not module for module in (self.w1, self.w3, self.w2))
+    def matrices(self) -> list[Matrix]:
+        """w1, w3 and w2; or none, if any of them does more than multiply, as with an adapter."""
+        matrices = [m for w in (self.w1, self.w3, self.w2) if (m := matrix_of(w))]
+        return matrices if len(matrices) == 3 else []
 
 
 class MoE(nn.Module):
@@ -93,17 +82,27 @@ class MoE(nn.Module):
         return self._mix(x, chosen, weights, step.backend)
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
-        routed = self.experts.on_kernels(backend, x.dtype)
-        shared = self.shared_experts.on_kernels(backend, x.dtype)
-        adapted = self.experts.adapted or self.shared_experts.adapted
-        few = chosen.size <= MAX_TOKENS * self.used and not adapted
-        if few and all(len(w) == 3 and w[0].format == w[1].format for w in (routed, shared)):
-            up, down = ((routed[n].format, shared[n].format) for n in (0, 2))
-            sizes = (x.shape[-1], shared[0].rows, self.used)
-            op = FewExperts(up, down, x.dtype, *sizes, self.limit, chosen.size // self.used)
+        routed, shared = self.experts.matrices(), self.shared_experts.matrices()
+        tokens, dtype = chosen.size // self.used, x.dtype
+        if (
+            routed
+            and shared
+            and all(
+                ops.plan_for(backend, matrix, tokens, columns, dtype, dtype) is ops.Plan.MATVEC
+                for matrix, columns in (*_with_columns(routed), *_with_columns(shared))
+            )
+        ):
+            op = FewExperts.serving(backend.tuning, x, chosen, routed, shared, self.limit)
             return backend.run(op, x, chosen, weights, routed, shared)
         rows, ids = x.flatten(0, -2), chosen.flatten(0, -2)
-        if len(routed) == 3 and not self.experts.adapted and chosen.size >= FEWEST:
+        if (
+            routed
+            and chosen.size >= FEWEST
+            and all(
+                ops.plan_for_experts(backend, stack, chosen.size, columns, dtype) is ops.Plan.TILES
+                for stack, columns in _with_columns(routed)
+            )
+        ):
             each = self._on_kernels(rows, ids.flatten(), routed, backend)
         else:
             block = _MAX_PAIRS // self.used
@@ -122,7 +121,7 @@ class MoE(nn.Module):
 
     def _sorted(self, x: mx.array, chosen: mx.array, backend: Backend) -> mx.array:
         """The same for any modules. Sorting lets an expert's tokens share one read of it."""
-        ids, ordered = chosen.flatten(), chosen.size >= _SORT_FROM
+        ids, ordered = chosen.flatten(), chosen.size >= backend.tuning.sort_pairs_from
         order = mx.argsort(ids) if ordered else mx.arange(ids.size)
         ids, x = ids[order] if ordered else ids, x[order // self.used]
 
@@ -137,6 +136,11 @@ class MoE(nn.Module):
         w = self.shared_experts
         gate, up = project(backend, x, [w.w1, w.w3])
         return project(backend, _activate(gate, up, self.limit), [w.w2])[0]
+
+
+def _with_columns(matrices: list[Matrix]) -> list[tuple[Matrix, int]]:
+    w1, w3, w2 = matrices
+    return [(w1, w2.rows), (w3, w2.rows), (w2, w1.rows)]
 
 
 def _fused(function: Callable[..., mx.array]) -> Callable[..., mx.array]:

@@ -2,8 +2,8 @@
 
 x        [..., width]
 chosen   int32 [..., used], and weights float32 [..., used]
-routed   w1, w3 and w2, stacked over experts; w1 and w3 share a format
-shared   w1, w3 and w2 of the shared expert, likewise
+routed   w1, w3 and w2, stacked over experts
+shared   w1, w3 and w2 of the shared expert
 ->       [..., width]
 """
 
@@ -16,14 +16,27 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.tuning import Tuning
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
-from .matvec import ROW_BLOCK, bind_codebooks, ragged_columns
+from . import stacks
+from .matvec import (
+    MAX_TOKENS,
+    TILE_ROWS,
+    bind_codebooks,
+    dots_for,
+    example_tokens,
+    ragged_columns,
+    token_bucket,
+)
 from .products import exact_product
+from .small_inputs import DEVICE_FROM
 
 _SIMDS = 8
-_MAX_INPUT = 28 << 10
-"""Bytes of a token that fit in threadgroup memory beside a codebook."""
+_THREADGROUP_BYTES = 32 << 10
+
+Formats = tuple[WeightFormat, WeightFormat]
+"""The routed experts' and the shared expert's."""
 
 
 def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
@@ -36,15 +49,37 @@ def swiglu(gate: mx.array, up: mx.array, limit: float) -> mx.array:
 
 @dataclass(frozen=True)
 class FewExperts(Op):
-    up: tuple[WeightFormat, WeightFormat]
-    """The routed and the shared format of w1 and w3."""
-    down: tuple[WeightFormat, WeightFormat]
+    up: Formats
+    """Of w1, and of w3 unless that is given."""
+    down: Formats
     dtype: mx.Dtype
     width: int
     inner: int
     used: int
     limit: float
     tokens: int
+    """From `token_bucket`: exactly so many, or any number up to `MAX_TOKENS`."""
+    w3: Formats | None = None
+    short: bool = False
+    """Whether a variant for any number of tokens gets `chosen` in the `constant` address space."""
+
+    @classmethod
+    def serving(
+        cls,
+        tuning: Tuning,
+        x: mx.array,
+        chosen: mx.array,
+        routed: Sequence[Matrix],
+        shared: Sequence[Matrix],
+        limit: float,
+    ) -> FewExperts:
+        """The variant for these arguments."""
+        w1, w3, w2 = ((a.format, b.format) for a, b in zip(routed, shared, strict=True))
+        used = chosen.shape[-1]
+        tokens = token_bucket(tuning, chosen.size // used)
+        short = tokens == MAX_TOKENS and chosen.size < DEVICE_FROM
+        sizes = (x.shape[-1], shared[0].rows, used)
+        return cls(w1, w2, x.dtype, *sizes, limit, tokens, None if w3 == w1 else w3, short)
 
     def reference(
         self,
@@ -72,44 +107,61 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
+        tuning, tokens = target.tuning, chosen.size // self.used
+        routed, any_count = stacks.for_binding(routed), self.tokens == MAX_TOKENS
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
-        sizes |= {"T": self.dtype, "TOKENS": self.tokens}
-        sizes["TILED"] = self.tokens >= target.tuning.tiled_from
-        inputs, defines, table = _bind(self.up, routed[:2], shared[:2])
+        sizes |= {"T": self.dtype, "TOKENS": self.tokens, "TILED_EXPERTS": tuning.tiled_experts}
+        dots = {"DOTS": dots_for(self.tokens >= tuning.tiled_from)}
+        # Without tiles, a thread holds more rows and needs more registers.
+        resident = 4 if tuning.tiled_experts else 2
+        inputs, defines, table = _bind(routed[:2], shared[:2])
+        count = "int(threadgroups_per_grid.y - 1) / USED" if any_count else "TOKENS"
         (hidden,) = target.launch(
             "experts_up",
             inputs | {"x": x, "chosen": chosen, "weights": weights},
-            {"hidden": ((self.tokens, self.used + 1, self.inner), self.dtype)},
-            groups=(self.inner // ROW_BLOCK, self.tokens * self.used + 1, 1),
+            {"hidden": ((tokens, self.used + 1, self.inner), self.dtype)},
+            groups=(self.inner // TILE_ROWS, chosen.size + 1, 1),
             simds=_SIMDS,
-            template=sizes | {"TABLE": table},
-            defines=defines | {"LIMIT": self.limit or "INFINITY"},
-            resident=4,
+            template=sizes | {"TABLE": table, "TABLES": 2 if self.w3 else 1},
+            defines=defines | dots | {"COUNT": count, "LIMIT": self.limit or "INFINITY"},
+            resident=resident,
         )
-        inputs, defines, table = _bind(self.down, routed[2:], shared[2:])
+        inputs, defines, table = _bind(routed[2:], shared[2:])
         return target.launch(
             "experts_down",
             inputs | {"x": hidden, "chosen": chosen},
             {"out": (x.shape, self.dtype)},
-            groups=(self.width // ROW_BLOCK, 1, 1),
+            groups=(self.width // TILE_ROWS, 1, 1),
             simds=_SIMDS,
             template=sizes | {"TABLE": table},
-            defines=defines,
-            resident=min(-(-self.width // (ROW_BLOCK * target.tuning.cores)), 4),
+            defines=defines | dots | {"COUNT": "x_shape[0]" if any_count else "TOKENS"},
+            resident=min(-(-self.width // (TILE_ROWS * tuning.cores)), resident),
         )[0]
 
     def unsupported(self) -> str | None:
-        if self.width * self.dtype.size > _MAX_INPUT:
-            return f"hidden_size is over {_MAX_INPUT // self.dtype.size}"
+        # A token may be staged in threadgroup memory, beside the codebooks.
+        _, _, table = bind_codebooks(*self.up, *(self.w3 or ()))
+        room = (_THREADGROUP_BYTES - 4 * table * (2 if self.w3 else 1)) // self.dtype.size
+        if self.width > room:
+            return f"hidden_size is over {room}"
         return ragged_columns(self.width, self.inner)
 
+    def check(self, *args: Any, **options: Any) -> float:
+        # Compiled steps read past a stack's first expert, so the check must do so too.
+        with stacks.as_constants():
+            return super().check(*args, **options)
+
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, tokens, experts = Draw(), self.tokens, 3
+        draw, tokens, experts = Draw(), example_tokens(self.tokens, size), 3
+        if self.tokens == MAX_TOKENS:
+            most_short = (DEVICE_FROM - 1) // self.used
+            tokens = most_short if self.short else max(tokens, most_short + 1)
         shapes = [(self.inner, self.width)] * 2 + [(self.width, self.inner)]
+        each = (self.up, self.w3 or self.up, self.down)
         routed, shared = (
             [
                 random_matrix(formats[kind], draw, *stack, *shape)
-                for formats, shape in zip((self.up, self.up, self.down), shapes, strict=True)
+                for formats, shape in zip(each, shapes, strict=True)
             ]
             for kind, stack in enumerate([(experts,), ()])
         )
@@ -119,15 +171,18 @@ class FewExperts(Op):
 
 
 def _bind(
-    formats: tuple[WeightFormat, WeightFormat], routed: Sequence[Matrix], shared: Sequence[Matrix]
+    routed: Sequence[Matrix], shared: Sequence[Matrix]
 ) -> tuple[dict[str, mx.array], dict[str, str | float], int]:
-    inputs, books, table = bind_codebooks(*formats)
+    """Kernel inputs, the macros that name each matrix, and the largest codebook's size."""
+    named = [
+        (kind, n, matrix)
+        for kind, matrices in (("ROUTED", routed), ("SHARED", shared))
+        for n, matrix in enumerate(matrices)
+    ]
+    inputs, books, table = bind_codebooks(*(matrix.format for *_, matrix in named))
     defines: dict[str, str | float] = {}
-    for kind, format, book, matrices in zip(
-        ("ROUTED", "SHARED"), formats, books, (routed, shared), strict=True
-    ):
-        defines |= {kind: format.kernel_type, f"{kind}_CODEBOOK": book}
-        for n, matrix in enumerate(matrices):
-            planes, defines[f"{kind}_PLANES_{n}"] = matrix.bind(f"{kind.lower()}{n}")
-            inputs |= planes
+    for (kind, n, matrix), book in zip(named, books, strict=True):
+        planes, defines[f"{kind}_PLANES_{n}"] = matrix.bind(f"{kind.lower()}{n}")
+        defines |= {f"{kind}_{n}": matrix.format.kernel_type, f"{kind}_CODEBOOK_{n}": book}
+        inputs |= planes
     return inputs, defines, table

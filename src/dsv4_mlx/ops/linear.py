@@ -1,9 +1,10 @@
-"""Chooses how to multiply by a weight matrix: our kernels, MLX's own ops, or dequantising."""
+"""Products with weight matrices. `plan_for` picks a way to multiply, and the rest runs it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import mlx.core as mx
 
@@ -11,35 +12,71 @@ from ..backend import Backend
 from ..formats.matrix import Dense, Matrix
 from .by_expert import FEWEST, ByExpert, Pairs
 from .matmul import Dequantize, MatMul, tile_size
-from .matvec import MAX_TOKENS, MatVec
-from .products import exact_product, native_gather, native_product
+from .matvec import (
+    MAX_MATRICES,
+    MAX_TOKENS,
+    TILE_COLUMNS,
+    MatVec,
+    rows_per_threadgroup,
+    token_bucket,
+)
+from .mlx_matmul import Kind, MlxMatMul
+from .products import exact_product
 from .rope import rms
-
-NARROWEST = 128
-"""A matrix with fewer columns than one tile has is too small to merit a kernel."""
-_DEQUANTIZE_FROM = 256
-"""From this many tokens on, dequantising once for MLX's dense matmul beats decoding in tiles."""
+from .small_inputs import DEVICE_FROM
 
 Norm = tuple[mx.array, float]
-"""The weight and epsilon of an RMS norm."""
+"""The weight and epsilon of an RMSNorm."""
 
 
-def on_kernel(backend: Backend, matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
-    """Whether one of our kernels multiplies `dtype` activations by `matrix`."""
-    if backend.target is None or matrix.rows < 8:
-        return False
-    return not (backend.target.tuning.mlx_matmuls and _native(matrix, dtype, result))
+class Plan(Enum):
+    MATVEC = auto()
+    """Our fused matrix-vector kernels."""
+    TILES = auto()
+    """Our matmul, which decodes the weights straight into matrix tiles."""
+    DEQUANTIZE = auto()
+    """Dequantise the whole matrix once, for MLX's dense matmul."""
+    MLX = auto()
+    """MLX's own matmul for that format."""
+    EXACT = auto()
+    """Plain MLX in float32."""
 
 
-def _on_kernel(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> bool:
-    return x.shape[-1] >= NARROWEST and on_kernel(backend, matrix, x.dtype, result)
-
-
-def _native(matrix: Matrix, dtype: mx.Dtype, result: mx.Dtype) -> bool:
-    # A float32 result is asked for where rounding would change a choice or a pooled row. MLX gives
-    # one only by widening the weights on every call, which quantised ones do not merit.
+def plan_for(
+    backend: Backend, matrix: Matrix, tokens: int, columns: int, dtype: mx.Dtype, result: mx.Dtype
+) -> Plan:
+    """How to multiply so many tokens of `dtype` by `matrix`, for an output of type `result`."""
+    # A float32 result is asked for where rounding would change a top-k or a compressed row. MLX
+    # gives one only by widening the weights on every call, which quantised ones do not merit.
     precise = isinstance(matrix.format, Dense) and result != dtype
-    return matrix.format.native(dtype) and not precise
+    native = matrix.format.native(dtype) and not precise
+    if backend.target is None:
+        # On the CPU, MLX decodes a quantised matrix anew for each token.
+        quick = tokens <= 2 or mx.default_device().type == mx.gpu
+        return Plan.MLX if native and quick else Plan.EXACT
+    tuning = backend.target.tuning
+    if native and tuning.mlx_matmuls and (tokens > MAX_TOKENS or columns % TILE_COLUMNS):
+        return Plan.MLX
+    # Too small to merit a kernel: narrower than a tile, or passed in Metal's constant memory.
+    if columns < TILE_COLUMNS or matrix.planes[-1].size < DEVICE_FROM:
+        return Plan.EXACT
+    if tokens <= MAX_TOKENS:
+        return Plan.MATVEC
+    # Not in float32, where MLX's matmul may round its inputs to TF32.
+    if tokens >= tuning.dequantize_from and dtype == result == mx.bfloat16:
+        return Plan.DEQUANTIZE
+    return Plan.TILES
+
+
+def plan_for_experts(
+    backend: Backend, stack: Matrix, pairs: int, columns: int, dtype: mx.Dtype
+) -> Plan:
+    """TILES, MLX or EXACT, for (token, expert) pairs that `FewExperts` does not take."""
+    if backend.target is None:
+        # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
+        return plan_for(backend, stack, pairs // (8 * len(stack.planes[0])), columns, dtype, dtype)
+    plan = plan_for(backend, stack, MAX_TOKENS + 1, columns, dtype, dtype)
+    return Plan.TILES if plan is Plan.DEQUANTIZE else plan
 
 
 def project(
@@ -50,76 +87,54 @@ def project(
     norm: Norm | None = None,
 ) -> list[mx.array]:
     """`x @ matrix.T` for each matrix, in the matching type of `results`."""
-    tokens = math.prod(x.shape[:-1])
-    fused = [
-        n
-        for n, (matrix, result) in enumerate(zip(matrices, results, strict=True))
-        if tokens <= MAX_TOKENS and _on_kernel(backend, x, matrix, result)
+    tokens, columns = math.prod(x.shape[:-1]), x.shape[-1]
+    plans = [
+        plan_for(backend, matrix, tokens, columns, x.dtype, result)
+        for matrix, result in zip(matrices, results, strict=True)
     ]
+    fused = [n for n, plan in enumerate(plans) if plan is Plan.MATVEC]
     done: dict[int, mx.array] = {}
-    if fused:
-        weight, eps = norm or (None, None)
-        formats = tuple(matrices[n].format for n in fused)
-        op = MatVec(formats, tuple(results[n] for n in fused), x.dtype, x.shape[-1], tokens, 0, eps)
-        done.update(zip(fused, backend.run(op, x, [matrices[n] for n in fused], weight)))  # noqa: B905
+    for start in range(0, len(fused), MAX_MATRICES):
+        some = fused[start : start + MAX_MATRICES]
+        outputs = _matvec(backend, x, [matrices[n] for n in some], [results[n] for n in some], norm)
+        done.update(zip(some, outputs, strict=True))
     if norm and len(fused) < len(matrices):
         x = rms(x, *norm).astype(x.dtype)
     return [
-        done[n] if n in done else _product(backend, x, matrix, results[n])
+        done[n] if n in done else _matmul(backend, plans[n], x, matrix, results[n])
         for n, matrix in enumerate(matrices)
     ]
 
 
-def _product(backend: Backend, x: mx.array, matrix: Matrix, result: mx.Dtype) -> mx.array:
-    if not _on_kernel(backend, x, matrix, result):
-        tokens = math.prod(x.shape[:-1])
-        native = _native(matrix, x.dtype, result) and _worth_native(backend, tokens)
-        return (native_product if native else exact_product)(x, matrix).astype(result)
-    if _dequantize_first(x, result):
-        return x @ dequantize(backend, matrix, x.dtype, x.shape[-1]).T
-    tile = tile_size(backend.target, x.dtype)
-    op = MatMul(matrix.format, result, x.dtype, x.shape[-1], False, tile)
-    return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
-
-
-def _worth_native(backend: Backend, tokens_per_matrix: int) -> bool:
-    # What our kernels leave is small, and on CUDA MLX takes minutes to compile its own.
-    if backend.target and not backend.target.tuning.mlx_matmuls:
-        return False
-    # On the CPU, MLX decodes a quantised matrix anew for each token, and only float32 uses BLAS.
-    return tokens_per_matrix <= 2 or mx.default_device().type == mx.gpu
-
-
-def _dequantize_first(x: mx.array, result: mx.Dtype) -> bool:
-    # Not in float32, where MLX's matmul may round its inputs to TF32.
-    return x.dtype == result == mx.bfloat16 and math.prod(x.shape[:-1]) >= _DEQUANTIZE_FROM
-
-
-def dequantize(backend: Backend, matrix: Matrix, dtype: mx.Dtype, columns: int) -> mx.array:
-    if isinstance(matrix.format, Dense):
-        return matrix.planes[0].astype(dtype)
-    return backend.run(Dequantize(matrix.format, dtype, columns), matrix)
-
-
 def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
     """`x: [..., groups * columns]`, each group by its matrix -> `[..., groups * rows]`."""
-    leading, groups = x.shape[:-1], stack.planes[0].shape[0]
+    leading, groups = x.shape[:-1], len(stack.planes[0])
     tokens, columns = math.prod(leading), x.shape[-1] // groups
-    kernel = on_kernel(backend, stack, x.dtype, x.dtype)
-    if kernel and tokens <= MAX_TOKENS:
-        op = MatVec((stack.format,), (x.dtype,), x.dtype, columns, tokens, groups)
-        return backend.run(op, x, [stack], None)[0]
+    plan = plan_for(backend, stack, tokens, columns, x.dtype, x.dtype)
+    if plan is Plan.MATVEC:
+        return _matvec(backend, x, [stack], [x.dtype], None, groups)[0]
     x = x.reshape(tokens, groups, columns)
-    by_group = x.swapaxes(0, 1)
-    if not kernel and stack.format.native(x.dtype) and _worth_native(backend, tokens):
-        out = native_product(by_group, stack)
-    elif kernel and _dequantize_first(x[:, 0], x.dtype):
-        out = by_group @ dequantize(backend, stack, x.dtype, columns).swapaxes(1, 2)
+    if plan in (Plan.MLX, Plan.DEQUANTIZE):
+        out = _matmul(backend, plan, x.swapaxes(0, 1), stack, x.dtype, "groups")
     else:
-        out = mx.stack(
-            [_product(backend, x[:, g], stack.select(g), x.dtype) for g in range(groups)]
-        )
+        each = (project(backend, x[:, g], [stack.select(g)], [x.dtype]) for g in range(groups))
+        out = mx.stack([product for (product,) in each])
     return out.swapaxes(0, 1).reshape(*leading, -1)
+
+
+def project_experts(
+    backend: Backend, x: mx.array, stack: Matrix, ids: mx.array, *, ordered: bool
+) -> mx.array:
+    """Row i of `x` by matrix `ids[i]`. If they are `ordered`, the ids ascend."""
+    count = ids.size
+    plan = plan_for_experts(backend, stack, count, x.shape[-1], x.dtype)
+    if plan is Plan.MLX:
+        return _mlx_matmul(backend, x, stack, "sorted" if ordered else "experts", ids)
+    if plan is Plan.EXACT:
+        return exact_product(x, stack, ids).astype(x.dtype)
+    if count < FEWEST:
+        x, ids = mx.tile(x, (FEWEST, 1)), mx.tile(ids, FEWEST)
+    return project_pairs(backend, x, stack, pairs_of(backend, ids, stack, x.dtype))[:count]
 
 
 def pairs_of(backend: Backend, ids: mx.array, stack: Matrix, dtype: mx.Dtype) -> Pairs:
@@ -133,17 +148,51 @@ def project_pairs(backend: Backend, x: mx.array, stack: Matrix, pairs: Pairs) ->
     return backend.run(op, x, stack, pairs)
 
 
-def project_experts(
-    backend: Backend, x: mx.array, stack: Matrix, ids: mx.array, *, ordered: bool
+def dequantize(backend: Backend, matrix: Matrix, dtype: mx.Dtype, columns: int) -> mx.array:
+    if isinstance(matrix.format, Dense):
+        return matrix.planes[0].astype(dtype)
+    return backend.run(Dequantize(matrix.format, dtype, columns), matrix)
+
+
+def _matvec(
+    backend: Backend,
+    x: mx.array,
+    matrices: list[Matrix],
+    results: list[mx.Dtype],
+    norm: Norm | None,
+    groups: int = 0,
+) -> list[mx.array]:
+    weight, eps = norm or (None, None)
+    stack, tokens = max(groups, 1), token_bucket(backend.tuning, math.prod(x.shape[:-1]))
+    rows, columns = stack * sum(matrix.rows for matrix in matrices), x.shape[-1] // stack
+    block = rows_per_threadgroup(backend.tuning, tokens, rows, columns)
+    formats = tuple(matrix.format for matrix in matrices)
+    op = MatVec(formats, tuple(results), x.dtype, columns, tokens, groups, eps, block)
+    return backend.run(op, x, matrices, weight)
+
+
+def _matmul(
+    backend: Backend,
+    plan: Plan,
+    x: mx.array,
+    matrix: Matrix,
+    result: mx.Dtype,
+    kind: Kind = "matrix",
 ) -> mx.array:
-    """Row i of `x` by matrix `ids[i]`. If they are `ordered`, the ids ascend."""
-    if _on_kernel(backend, x, stack, x.dtype):
-        count = ids.size
-        if count < FEWEST:
-            x, ids = mx.tile(x, (FEWEST, 1)), mx.tile(ids, FEWEST)
-        return project_pairs(backend, x, stack, pairs_of(backend, ids, stack, x.dtype))[:count]
-    # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
-    tokens = ids.size // (8 * stack.planes[0].shape[0])
-    if stack.format.native(x.dtype) and _worth_native(backend, tokens):
-        return native_gather(x, stack, ids, ordered=ordered)
-    return exact_product(x, stack, ids).astype(x.dtype)
+    if plan is Plan.EXACT:
+        return exact_product(x, matrix).astype(result)
+    if plan is Plan.TILES:
+        tile = tile_size(backend.target, x.dtype)
+        op = MatMul(matrix.format, result, x.dtype, x.shape[-1], False, tile)
+        return mx.unflatten(backend.run(op, x.flatten(0, -2), matrix, None), 0, x.shape[:-1])
+    if plan is Plan.DEQUANTIZE:
+        matrix = Matrix(Dense(x.dtype), (dequantize(backend, matrix, x.dtype, x.shape[-1]),))
+    return _mlx_matmul(backend, x, matrix, kind).astype(result)
+
+
+def _mlx_matmul(
+    backend: Backend, x: mx.array, matrix: Matrix, kind: Kind, ids: mx.array | None = None
+) -> mx.array:
+    op = MlxMatMul(matrix.format, x.dtype, x.shape[-1], kind)
+    # A backend without kernels uses MLX's matmuls too, where it would run any other op's reference.
+    return backend.run(op, x, matrix, ids) if backend.target else op.kernel(None, x, matrix, ids)

@@ -23,7 +23,7 @@ from .by_expert import ByExpert, Pairs
 from .matvec import bind_codebooks, ragged_columns
 from .products import exact_product
 
-_SIMDS = 8
+_DEQUANTIZE_SIMDS = 8
 _ROWS_PER_SIMD = 32
 
 
@@ -51,6 +51,7 @@ class MatMul(Op):
         inputs, (book,), table = bind_codebooks(self.format)
         planes, expression = matrix.bind("m")
         inputs |= planes | {"x": x}
+        simds = target.tuning.matmul_simds
         results, count = len(x), -(-len(x) // self.tile)
         if pairs is not None:
             inputs |= {"order": pairs.order, "tiles": pairs.tiles}
@@ -59,9 +60,15 @@ class MatMul(Op):
             "matmul",
             inputs,
             {"out": ((results, matrix.rows), self.result)},
-            groups=(-(-matrix.rows // (_SIMDS * _ROWS_PER_SIMD)), count, 1),
-            simds=_SIMDS,
-            template={"T": x.dtype, "COLUMNS": self.columns, "TOKENS": self.tile, "TABLE": table},
+            groups=(-(-matrix.rows // (simds * _ROWS_PER_SIMD)), count, 1),
+            simds=simds,
+            template={
+                "T": x.dtype,
+                "COLUMNS": self.columns,
+                "TOKENS": self.tile,
+                "TABLE": table,
+                "PREFETCH": target.tuning.matmul_prefetch,
+            },
             defines={
                 "FORMAT": self.format.kernel_type,
                 "PLANES": expression,
@@ -108,8 +115,8 @@ class Dequantize(Op):
             "dequantize",
             inputs | planes,
             {"x": ((*leading, self.columns), self.dtype)},
-            groups=(-(-spans // (_SIMDS * SIMD)), 1, 1),
-            simds=_SIMDS,
+            groups=(-(-spans // (_DEQUANTIZE_SIMDS * SIMD)), 1, 1),
+            simds=_DEQUANTIZE_SIMDS,
             template={"T": self.dtype, "COLUMNS": self.columns, "TABLE": table},
             defines={"FORMAT": self.format.kernel_type, "PLANES": expression, "CODEBOOK": book},
         )[0]

@@ -8,25 +8,68 @@ norm      [columns], if x is to be RMS-normed first
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.targets import SIMD
+from ..backend.tuning import Tuning
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from .products import exact_product
 from .rope import rms
+from .small_inputs import DEVICE_FROM
 
 MAX_TOKENS = 8
-ROW_BLOCK = 16
-"""Rows in a tile. A threadgroup computes a few tiles; its SIMD groups share out the columns."""
+MAX_BUFFERS = 31
+"""Metal's limit on a kernel's arguments. Each `_shape` that a kernel names is one of them."""
+MAX_MATRICES = 7
+"""Each binds up to four buffers: its output, and its planes and codebook. Three are left over."""
+TILE_ROWS = 16
+TILE_COLUMNS = 128
+_BAND = 4
+"""Without tiles, the most rows that a SIMD group takes."""
 
 
-def simds_for(columns: int) -> int:
-    return min(max(columns // 256, 1), 8)
+def token_bucket(tuning: Tuning, tokens: int) -> int:
+    """The `tokens` of the variant that serves so many. A tile costs the same for 2 as for 8."""
+    return tokens if tokens == 1 or tokens < tuning.tiled_from else MAX_TOKENS
+
+
+def example_tokens(bucket: int, size: Size) -> int:
+    """How many tokens an example has. By default it leaves the largest bucket partly empty."""
+    if bucket < MAX_TOKENS:
+        return bucket
+    tokens = size.batch * size.tokens
+    return tokens if 1 < tokens <= MAX_TOKENS else MAX_TOKENS - 1
+
+
+def rows_per_threadgroup(tuning: Tuning, tokens: int, rows: int, columns: int) -> int:
+    """For a launch with so many `rows` in all."""
+    if tokens >= tuning.tiled_from:
+        return TILE_ROWS * (2 if columns <= tuning.paired_tiles_columns else 1)
+    filling = (block for block in tuning.untiled_rows if rows >= 2 * tuning.cores * block)
+    return next(filling, tuning.untiled_rows[-1])
+
+
+def dots_for(tiled: bool) -> str:
+    """The inner loop in `kernels/include/dots.h`. The other is left out of the kernel's source."""
+    return "dsv4::TileDots" if tiled else "dsv4::RowDots"
+
+
+@cache
+def _counts(*numbers: int) -> mx.array:
+    """An evaluated array of them, padded so that Metal gets it in the `device` address space."""
+    host = mx.array([*numbers, *[0] * (DEVICE_FROM - len(numbers))], mx.int32)
+    # On CUDA, an array that the GPU wrote stays there; one from the host may migrate.
+    counts = host | host
+    mx.eval(counts)
+    return counts
 
 
 def bind_codebooks(*formats: WeightFormat) -> tuple[dict[str, mx.array], list[str], int]:
@@ -41,7 +84,7 @@ def bind_codebooks(*formats: WeightFormat) -> tuple[dict[str, mx.array], list[st
 
 
 def ragged_columns(*columns: int) -> str | None:
-    ragged = [n for n in columns if n % 128]
+    ragged = [n for n in columns if n % TILE_COLUMNS]
     return f"a matrix has {ragged[0]} columns, not a multiple of 128" if ragged else None
 
 
@@ -52,8 +95,11 @@ class MatVec(Op):
     dtype: mx.Dtype
     columns: int
     tokens: int
+    """From `token_bucket`: exactly so many, or any number up to `MAX_TOKENS`."""
     groups: int = 0
     norm_eps: float | None = None
+    block: int = TILE_ROWS
+    """From `rows_per_threadgroup`."""
 
     def reference(
         self, x: mx.array, matrices: Sequence[Matrix], norm: mx.array | None
@@ -75,44 +121,62 @@ class MatVec(Op):
         inputs["x"] = x
         if norm is not None:
             inputs["norm"] = norm
+        rows = [f"m{n}w_shape[{int(self.groups > 0)}]" for n in range(len(matrices))]
+        count = str(self.tokens)
+        # Shapes cost the host less than an array does, but each takes a buffer.
+        buffers = len(inputs) + sum(len(matrix.planes) + 2 for matrix in matrices)
+        if self.tokens == MAX_TOKENS or buffers > MAX_BUFFERS:
+            inputs["counts"] = _counts(math.prod(leading), *(matrix.rows for matrix in matrices))
+            rows = [f"counts[{n + 1}]" for n in range(len(matrices))]
+            count = "counts[0]" if self.tokens == MAX_TOKENS else count
         entries, outputs = [], {}
         for n, (matrix, result) in enumerate(zip(matrices, self.results, strict=True)):
             planes, expression = matrix.bind(f"m{n}")
             inputs |= planes
             outputs[f"out{n}"] = ((*leading, stack * matrix.rows), result)
-            rows = f"m{n}w_shape[{int(self.groups > 0)}]"
-            entries.append(f"X({n}, {formats.index(matrix.format)}, {expression}, {rows}, out{n})")
+            decoder = formats.index(matrix.format)
+            entries.append(f"X({n}, {decoder}, {expression}, {rows[n]}, out{n})")
         decoders = [f"X({n}, {books[n]}, {f.kernel_type})" for n, f in enumerate(formats)]
-        # Short rows come in pairs of tiles, which share the work of reading x.
-        tiles = 2 if self.columns <= 2048 else 1
-        blocks = sum(-(-matrix.rows // (ROW_BLOCK * tiles)) for matrix in matrices)
+        tiled = self.tokens >= target.tuning.tiled_from and self.block >= TILE_ROWS
         return target.launch(
             "matvec",
             inputs,
             outputs,
-            groups=(blocks, stack, 1),
-            simds=simds_for(self.columns),
+            groups=(sum(-(-matrix.rows // self.block) for matrix in matrices), stack, 1),
+            simds=self._simds(tiled),
             template={
                 "T": self.dtype,
                 "COLUMNS": self.columns,
                 "TOKENS": self.tokens,
-                "TILES": tiles,
-                "TILED": self.tokens >= target.tuning.tiled_from,
+                "ROWS": self.block,
                 "STACK": stack,
                 "TABLE": table,
                 "NORMED": norm is not None,
             },
             defines={
+                "DOTS": dots_for(tiled),
+                "COUNT": count,
                 "MATRICES(X)": " ".join(entries),
                 "DECODERS(X)": " ".join(decoders),
                 "NORM": "x" if norm is None else "norm",
                 "NORM_EPS": self.norm_eps or 0.0,
             },
             # It waits on memory, so more threads on a core gain more than more registers do.
-            resident=4,
+            # Without tiles, a thread holds more rows and needs the registers.
+            resident=4 if tiled else 2,
         )
 
+    def _simds(self, tiled: bool) -> int:
+        if tiled:
+            return min(max(self.columns // 256, 1), 8)
+        # A pass of a SIMD group takes 32 columns a lane. Threadgroups with few rows give each
+        # pass a SIMD group of its own, and the others split only long rows.
+        passes, bands = -(-self.columns // (32 * SIMD)), -(-self.block // _BAND)
+        return min(passes, 8) if bands == 1 else bands * (2 if passes >= 4 else 1)
+
     def unsupported(self) -> str | None:
+        if len(self.formats) > MAX_MATRICES:
+            return f"one launch takes at most {MAX_MATRICES} matrices"
         return ragged_columns(self.columns)
 
     def example(self, size: Size) -> tuple[Any, ...]:
@@ -121,5 +185,6 @@ class MatVec(Op):
             random_matrix(format, draw, *stack, size.rows + 8 * n, self.columns)
             for n, format in enumerate(self.formats)
         ]
-        x = draw.normal(self.tokens, max(self.groups, 1) * self.columns, dtype=self.dtype)
+        tokens = example_tokens(self.tokens, size)
+        x = draw.normal(tokens, max(self.groups, 1) * self.columns, dtype=self.dtype)
         return x, matrices, None if self.norm_eps is None else draw.gains(self.columns)

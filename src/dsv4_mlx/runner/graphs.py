@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from ..cache import LayerCache, Step, fork
 from ..cache.step import Extent, Shared, extents_of
+from ..ops import stacks
 from ..ops.cursor import cursor_rows, join_cursor
 from ..ops.hyper_mix import Streams
 from ..ops.shortlist import Candidates
@@ -132,7 +133,7 @@ def _compile(model: Model, capacity: dict[int, int], numbers: range) -> Graph:
             carry = {"logits": logits, "features": features}
         return carry, [cache[number].arrays for number in numbers]
 
-    return mx.compile(stage)
+    return mx.compile(stacks.as_constants()(stage))
 
 
 def _suspend(streams: Streams, means: list[mx.array], step: Step, cache: list[LayerCache]) -> Carry:

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import weakref
 from typing import NamedTuple
 
 import mlx.core as mx
+
+from dsv4_mlx.ops import stacks
 
 MAX_REGIONS = 63
 _REGION_SHIFT = 48
@@ -54,4 +57,20 @@ def array_region(index: int, array: mx.array) -> Region:
         return Region(region_start(index), 0, 0)
     data = address_of(array)
     skew = (data - _allocation_skew()) % _WIDEST_ACCESS
-    return Region(region_start(index) + skew, array.nbytes, data)
+    return Region(region_start(index) + skew, _reach.get(id(array), array.nbytes), data)
+
+
+def _reaching_its_stack(first_expert):
+    """A kernel that is given a stack's first expert may read to the end of the stack."""
+
+    def noted(plane):
+        first = first_expert(plane)
+        _reach[id(first)] = plane.nbytes
+        weakref.finalize(first, _reach.pop, id(first))
+        return first
+
+    return noted
+
+
+_reach: dict[int, int] = {}
+stacks.first_expert = _reaching_its_stack(stacks.first_expert)
