@@ -50,6 +50,7 @@ uint4 carried[CARRIED * WORDS];
   }
 if (PREFETCH) { CARRY(0) }
 
+const int last = metal::max(rows - 1 - first, 0);
 dsv4::Tile sums[OCTETS][2] = {};
 for (int step = 0; step < COLUMNS / 128; ++step) {
   if (!PREFETCH) { CARRY(step) }
@@ -60,8 +61,10 @@ for (int step = 0; step < COLUMNS / 128; ++step) {
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int n = 0; n < 4; ++n) {
+    // An offset from the first row takes fewer registers than a pointer to each does.
+    const dsv4::Planes row = dsv4::row_in<F, COLUMNS>(planes[0], metal::min(8 * n, last));
     if (PREFETCH) spans[n] = next_spans[n];
-    else spans[n] = F::fetch(planes[n], 4 * step + quad);
+    else spans[n] = F::fetch(row, 4 * step + quad);
   }
   if (PREFETCH && step + 1 < COLUMNS / 128) {
     CARRY(step + 1)
