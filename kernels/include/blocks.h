@@ -1,4 +1,4 @@
-// Decoders of GGUF's block formats, in the planes of formats/blocks.py. weights.h has the interface.
+// Decoders of GGUF's block formats, as formats/blocks.py lays them out. See weights.h first.
 
 #include "include/weights.h"
 
@@ -49,7 +49,8 @@ struct Q2_K {
   }
 };
 
-// Q4_K, and Q5_K, which adds a fifth bit to each code.
+// Q4_K, and Q5_K, which adds a fifth bit to each code. `steps`, here and in the other formats, are
+// the small integer scales of a block's sub-blocks.
 template <int BITS>
 struct SixBitSteps {
   enum { BYTES = 16 + 32 * BITS, WEIGHT_BITS = BYTES, SCALE_BITS = 0, CODEBOOK_WORDS = 0 };

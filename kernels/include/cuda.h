@@ -153,8 +153,8 @@ METAL_FUNC float quads_total(float value) {
 // Codes are scaled and signed two at a time, in the pairs of bfloat16 that tensor cores take.
 template <>
 struct Decode<Bfloat> {
-  // A byte in the low half of a bfloat16 is that many times 2^-133, with no conversion. No scale
-  // could make up for all of that, so the results stay 2^33 too small.
+  // A byte, read as a subnormal bfloat16, is its value times 2^-133 with no conversion. A bfloat16
+  // scale has room for 2^100 of that, so the results stay 2^33 too small.
   static METAL_FUNC float unit() { return 0x1p33f; }
 
   // `low` and `high` hold eight bytes, and `low_tops` and `high_tops` what goes above each.
@@ -176,7 +176,7 @@ struct Decode<Bfloat> {
   }
 
   static METAL_FUNC Eight<Bfloat> signed_by(uint low, uint high, uint signs, float scale) {
-    // Each product lays copies of the seven bits side by side, with another at each byte's top.
+    // Each multiplication makes shifted copies of the signs, so that one lands on each byte's top.
     const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (__popc(signs) << 31);
     return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);
   }
@@ -253,8 +253,8 @@ METAL_FUNC void multiply_add(Tile& total, const Left<float>& a, const Right<floa
   }
 }
 
-// A lane's chunks meet each other on the diagonal of the tile. The rest of it is wasted, which is
-// still quicker than widening them.
+// The products of each lane's own chunks land on the tile's diagonal. The rest of the tile is
+// wasted, which is still quicker than converting the chunks to float.
 template <typename T>
 METAL_FUNC void multiply_lanes(Tile& tile, const Left<T>& left, const Eight<T>& input) {
   multiply_add(tile, left, Right<T>{input});

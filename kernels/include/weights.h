@@ -1,11 +1,11 @@
-// Decoders of weight formats: the twin of formats/matrix.py. blocks.h adds GGUF's.
+// Decoders of the weight formats in formats/matrix.py. blocks.h adds GGUF's.
 //
 // A decoder reads a row in spans of 32 values. It provides:
 //   WEIGHT_BITS, SCALE_BITS   bits that a span takes in the weight plane, and in each other plane
 //   CODEBOOK_WORDS            the size of its lookup table, or 0
-//   CODED                     whether its values come in Decode's unit(), and not at their true size
-//   JOINS                     whether a row's scales follow its weights, where alignment allows
-//   Span, fetch(row, s)       the loads for span s, apart from the arithmetic so they can run ahead
+//   CODED                     whether its values must be multiplied by Decode's unit()
+//   JOINS                     whether a row's scales follow its weights in one plane, if aligned
+//   Span, fetch(row, s)       the loads for span s, kept apart from decoding so they can run ahead
 //   decode<T>(span, j, table)   chunk j, 0..3, of the span; j is known at compile time
 
 namespace dsv4 {
