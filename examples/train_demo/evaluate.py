@@ -14,6 +14,7 @@ import dsv4_mlx
 from dsv4_mlx.backend import Backend, Op
 from dsv4_mlx.layers.linear import matrix_of
 from dsv4_mlx.models import Model
+from dsv4_mlx.models.registry import make_model
 from dsv4_mlx.ops.attend import Attend, KVView
 from dsv4_mlx.ops.index_scores import IndexScores
 from dsv4_mlx.runner.runner import differentiable_pass
@@ -41,7 +42,7 @@ def dequantised(model: Model) -> Model:
         if "scales" in module:
             weights[f"{name}.weight"] = matrix_of(module).dequantize()
             del weights[f"{name}.scales"]
-    dense = Model(model.config, mtp=True).load_weights(list(weights.items()))
+    dense = make_model(model.config, mtp=True).load_weights(list(weights.items()))
     dense.set_dtype(mx.float32)
     return dense
 
@@ -62,7 +63,7 @@ def evaluate(folder: Path, text: Path, *, windows: int, length: int) -> None:
         tokens, following = window[:, :-1], window[:, 1:]
         for name, backend in variants.items():
             step, cache = differentiable_pass(model, tokens)
-            logits, streams = model.forward(replace(step, backend=backend), cache)
+            logits, streams = model.forward(replace(step, backend=backend), cache).output()
             results[name].append(cross_entropy(logits, following).item())
             if name == "normal":
                 drafted = draft_logits(model, streams, following, step).argmax(axis=-1)

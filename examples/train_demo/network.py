@@ -12,6 +12,7 @@ from dsv4_mlx.config import Config
 from dsv4_mlx.formats.rows import E2M1, E4M3
 from dsv4_mlx.layers.linear import look_up, project
 from dsv4_mlx.models import Model
+from dsv4_mlx.models.registry import make_model
 
 TILE = 128
 FORMATS = {"fp8": replace(E4M3, run=TILE * TILE), "fp4": replace(E2M1, floor=1e-12)}
@@ -102,7 +103,7 @@ def from_runs(runs: mx.array, storage: str, shape: tuple[int, ...]) -> mx.array:
 
 
 def new_model() -> Model:
-    model = Model(Config.from_dict(CONFIG), mtp=True)
+    model = make_model(Config.from_dict(CONFIG), mtp=True)
     model.load_weights([(n, _initial(n, w)) for n, w in tree_flatten(model.parameters())])
     return model
 

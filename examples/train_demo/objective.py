@@ -180,7 +180,7 @@ class _DenseMoE(MoE):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         rows, w = x.flatten(0, 1), self.experts
-        chosen, weights = self.gate(rows, step.tokens.flatten(), step.backend)
+        chosen, weights = (part.flatten(0, 1) for part in self.gate(x, step))
         count = w.w1.weight.shape[0]
         used = (chosen[..., None] == mx.arange(count)).astype(mx.float32)
         if "bias" in self.gate:
@@ -219,7 +219,7 @@ def losses(
     plain, cache = differentiable_pass(model, tokens)
     backend = _Training(batch.crowding, dropout, sparse)
     step = _GappedStep(backend, tokens, plain.cursor, plain.extents, positions=batch.positions)
-    logits, streams = model.forward(step, cache)
+    logits, streams = model.forward(step, cache).output()
     main = cross_entropy(logits, following)
     draft = cross_entropy(draft_logits(model, streams, following, step), batch.tokens[:, 2:])
     indexer = mx.stack(backend.divergences).mean()

@@ -101,15 +101,15 @@ def _build(
     checkpoint: Checkpoint, dtype: mx.Dtype, backend: Backend, round_trips: bool, lazy: bool
 ) -> Model:
     model, entries = build.skeleton(
-        checkpoint, lazy, dtype=dtype, backend=backend, round_trips=round_trips
+        checkpoint, dtype=dtype, backend=backend, round_trips=round_trips
     )
-    build.attach_tables(model, checkpoint)
     if lazy:
+        build.attach_tables(model, checkpoint)
         build.fill_lazily(model, entries, checkpoint)
     else:
         _require_room(checkpoint, model, entries)
-        if model.ngrams:
-            _ = model.ngrams.classes  # A wrong tokenizer should show before minutes of reading.
+        # A wrong tokenizer should show before minutes of reading.
+        build.attach_tables(model, checkpoint, check=True)
         build.fill(model, entries, checkpoint)
     model.load_drafter = drafters.unloaded(checkpoint)
     return model

@@ -1,4 +1,4 @@
-"""The check on first use, falling back, and the compiled decode step."""
+"""Choosing a backend, and falling back from a kernel that fails its check."""
 
 import warnings
 from dataclasses import replace
@@ -6,13 +6,10 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
-from small_model import References
 
 import dsv4_mlx
 from dsv4_mlx.backend import Backend, Target, open_backend, sources, tuning
-from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.errors import FallbackWarning
-from dsv4_mlx.runner import graphs
 
 TOKENS = mx.arange(40)[None]
 
@@ -96,29 +93,3 @@ def test_kernels_that_differ_only_in_an_argument_s_type_have_their_own_names(tmp
         outputs = {"out": ((8,), dtype)}
         target.launch("route", {"x": mx.zeros(8)}, outputs, groups=(1, 1, 1), simds=1, template={})
     assert len(set(names)) == 2
-
-
-def test_compiled_decode_is_right_and_traces_only_when_a_buffer_grows(model, monkeypatch):
-    # Tracing is what matters here, and the CPU would spend a minute compiling fused kernels.
-    traces, compiling = [], References()
-
-    def trace_once(step):
-        seen = set()
-
-        def call(tokens, carry, arrays, inputs, closing):
-            key = (closing, str([[a.shape for a in held.values()] for held in arrays.values()]))
-            if key not in seen:
-                seen.add(key)
-                traces.append(int(carry["cursor"][0][0, 0]))
-            return step(tokens, carry, arrays, inputs, closing)
-
-        return call
-
-    monkeypatch.setattr(graphs.mx, "compile", trace_once)
-    want, got = filled_cache(model, 4080), filled_cache(model, 4080)
-    for token in range(24):
-        model.backend = Backend()
-        expected = model(mx.array([[token]]), want)
-        model.backend = compiling
-        assert np.allclose(model(mx.array([[token]]), got), expected, atol=1e-3)
-    assert traces == [4080] * 3 + [4096] * 3

@@ -24,7 +24,7 @@ EDGES = [edge + by for edge in (0, 128, 256, 384) for by in (-17, -16, -4, -1, 0
 def _scaled_down(monkeypatch):
     dsv4_mlx.register()
     monkeypatch.setattr(history, "INTERVAL", 128)
-    monkeypatch.setattr(runner, "_CATCH_UP", 100)
+    monkeypatch.setattr(runner, "_REREAD", 100)
     monkeypatch.setattr(LayerCache.reserve, "__defaults__", (layout.GROWTH // 8,))
 
 

@@ -12,11 +12,11 @@ from small_model import References, small_model, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
-from dsv4_mlx.backend import Backend
 from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.cache import LayerCache, Layout, history, sequence, snapshots, tokens
 from dsv4_mlx.cache.history import History
 from dsv4_mlx.config.presets import PRESETS
+from dsv4_mlx.hooks import Hook, Hooks
 from dsv4_mlx.runner import graphs, runner
 
 
@@ -42,7 +42,10 @@ def test_the_bounds_on_recomputation_and_on_snapshots_hold_up_to_a_million_token
     flash, random, held, most = PRESETS["flash"], np.random.RandomState(0), History(), 0
     while held.length < 1 << 20:
         count = int(random.choice([1, 16, 1007, 2048, 4096]))
-        due, held = held.due(count), held.fed(None, 0, count, "")._replace(tokens=tokens.Tokens())
+        due, held = (
+            held.snapshots_due(count),
+            held.extended(None, 0, count, "")._replace(tokens=tokens.Tokens()),
+        )
         for position in due:
             held = held.with_snapshot(position, None)
         most = max(most, len(held.snapshots))
@@ -72,7 +75,7 @@ def test_a_call_reads_again_just_what_was_announced_and_snapshots_cost_no_pass(m
 
 def test_read_gives_the_features_of_every_token(model, monkeypatch):
     row = mx.array([some_tokens(20)])
-    want = model.forward(*runner.differentiable_pass(model, row))
+    want = model.forward(*runner.differentiable_pass(model, row)).output()
     monkeypatch.setattr(runner, "CHUNK", 7)
     for got, wanted in zip(model.read(row, model.make_cache()), want, strict=True):
         assert worst(got, wanted) < 1e-4
@@ -184,20 +187,29 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(model, action):
 
 
 def test_tokens_are_not_read_again_under_other_steering(model):
-    class Steered(Backend):
-        alterations = "north"
+    class Steering(Hook):
+        salt = "north"
 
-    row, plain = some_tokens(170), model.backend
+    row = some_tokens(170)
     cache = cache_of(model, row[:140])
-    model.backend = Steered()
+    model.hooks = Hooks((Steering(),))
     model(mx.array([row[140:]]), cache)
-    model.backend = plain
+    model.hooks = Hooks()
     cache = caches.from_arrays(*caches.to_arrays(cache))
     caches.trim(cache, 25)
     with pytest.raises(dsv4_mlx.Error, match=r"128 to 145 .* other steering"):
         model(mx.array([[1]]), cache)
     caches.trim(cache, 5)
     assert_stands_for(model, cache, row[:140])
+
+
+def test_each_row_of_a_batch_can_be_trimmed_by_its_own_count(model):
+    rows, counts = [some_tokens(140, seed) for seed in range(3)], [0, 5, 30]
+    cache = cache_of(model, *rows)
+    sequence.trim_rows(cache, counts)
+    got = model(mx.array([[1]] * 3), cache)
+    for logits, row, count in zip(got, rows, counts, strict=True):
+        assert worst(logits, model(mx.array([[*row[: 140 - count], 1]]))[0, -1:]) < 1e-4
 
 
 def test_misuse_is_refused(model):

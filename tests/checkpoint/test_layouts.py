@@ -16,9 +16,9 @@ from mlx.utils import tree_flatten
 import dsv4_mlx
 from dsv4_mlx.bench.random import random_model
 from dsv4_mlx.checkpoint import tensors as reading
-from dsv4_mlx.config import Config
 from dsv4_mlx.formats.matrix import Affine, Dense, Microscaled
 from dsv4_mlx.layers.linear import matrix_of
+from dsv4_mlx.models.registry import read_config
 
 OURS = [(r"(hc_[a-z]+)_", r"\1.")]
 PROJECTIONS = [(r"\.w1\.", ".gate_proj."), (r"\.w3\.", ".up_proj."), (r"\.w2\.", ".down_proj.")]
@@ -222,7 +222,7 @@ def test_importing_the_package_imports_no_framework():
 
 @pytest.mark.parametrize("layout", ["q2", "release"])
 def test_random_models_give_finite_logits_and_spread_their_routing(layout):
-    config = Config.from_dict(tiny.CONFIG | {"hidden_size": 256, "n_routed_experts": 34})
+    config = read_config(tiny.CONFIG | {"hidden_size": 256, "n_routed_experts": 34})
     model = random_model(replace(config, num_hidden_layers=2), layout, share_experts=True)
     first, second = (layer.ffn for layer in model.layers)
     assert first.experts.w1.weight is second.experts.w1.weight

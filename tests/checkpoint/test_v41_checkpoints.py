@@ -140,7 +140,7 @@ def picture(seed):
 
 
 def next_logits(model, session):
-    return model(mx.array([[7]]), caches.fork(session._timeline.cache))
+    return model(mx.array([[7]]), caches.fork(session._sequence.cache))
 
 
 def test_a_session_reads_the_golden_image(golden):
@@ -152,7 +152,7 @@ def test_a_session_reads_the_golden_image(golden):
     reply_to(session, ids[: start + 1] + ids[start + span : stop], 0, images=[image])
     assert session.tokens == ids[:stop]
     want = case.arrays["logits_unrounded"][case.arrays["positions"] == stop]
-    assert worst(model(mx.array([[ids[stop]]]), session._timeline.cache)[0], want) < 1e-3
+    assert worst(model(mx.array([[ids[stop]]]), session._sequence.cache)[0], want) < 1e-3
 
 
 def test_prefix_reuse_tells_two_images_apart(model, tmp_path):
@@ -173,7 +173,7 @@ def test_prefix_reuse_tells_two_images_apart(model, tmp_path):
 def test_a_long_trim_reads_an_image_again(model, tmp_path):
     session = dsv4_mlx.Session(model, None, draft=False)
     reply_to(session, [0, *range(5, 35)], 0, images=[picture(0)])
-    ids, cache = session.tokens, session._timeline.cache
+    ids, cache = session.tokens, session._sequence.cache
     want = next_logits(model, session)
     mx.save_safetensors(str(tmp_path / "c.safetensors"), *caches.to_arrays(cache))
     cache = caches.from_arrays(*mx.load(str(tmp_path / "c.safetensors"), return_metadata=True))

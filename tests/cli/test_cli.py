@@ -11,8 +11,8 @@ from small_model import SETTINGS
 from dsv4_mlx.backend import Backend, Size, sources
 from dsv4_mlx.bench import measure, timing
 from dsv4_mlx.cli import COMMANDS, doctor, main
-from dsv4_mlx.config import Config
 from dsv4_mlx.config.presets import PRESETS
+from dsv4_mlx.models.registry import read_config
 
 
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name != "mlx-lm"])
@@ -59,7 +59,7 @@ def test_mistakes_get_one_message_and_status_2(words, message, capsys):
 def small_flash(monkeypatch):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "o_lora_rank": 128}
     sizes |= {"num_hidden_layers": 1, "compress_ratios": [4]}
-    monkeypatch.setitem(PRESETS, "flash", Config.from_dict(SETTINGS | sizes))
+    monkeypatch.setitem(PRESETS, "flash", read_config(SETTINGS | sizes))
 
 
 @pytest.mark.parametrize("flags", [["--layout", "q2"], ["--layout", "release", "--decode-only"]])

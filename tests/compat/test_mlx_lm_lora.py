@@ -18,8 +18,8 @@ from dsv4_mlx.checkpoint.sources import DEMO
 from dsv4_mlx.cli import main
 from dsv4_mlx.formats.blocks import BlockFormat
 from dsv4_mlx.layers import adapters
-from dsv4_mlx.layers.block import Block
 from dsv4_mlx.layers.linear import BlockLinear
+from dsv4_mlx.models.v4.model import Block
 
 TEXT = "The kernel reads the packed rows, and the cache keeps the rings."
 LORA = {"rank": 4, "scale": 2.0, "dropout": 0.0}

@@ -6,8 +6,9 @@ from checkpoints.tiny import CONFIG
 
 from dsv4_mlx import Error
 from dsv4_mlx.checkpoint.checkpoint import config_from
-from dsv4_mlx.config import Config, Rope, Yarn
+from dsv4_mlx.config import Rope, Yarn
 from dsv4_mlx.config.presets import FLASH, PRO, variant_of
+from dsv4_mlx.models.registry import read_config
 
 
 def published(shared_dir, name):
@@ -15,7 +16,7 @@ def published(shared_dir, name):
 
 
 def test_plans_follow_the_ratios():
-    plain, indexed, dense = Config.from_dict(CONFIG).plans
+    plain, indexed, dense = read_config(CONFIG).plans
     assert (plain.ratio, plain.hashed, plain.rope) == (0, True, Rope(10000.0))
     assert (indexed.indexed, indexed.hashed) == (True, False)
     assert (dense.ratio, dense.indexed, dense.rope) == (128, False, Rope(160000.0, Yarn(16, 65536)))
@@ -51,7 +52,7 @@ def test_plans_follow_the_ratios():
 )
 def test_a_bad_value_is_refused_by_its_key(key, value):
     with pytest.raises(Error, match=key):
-        Config.from_dict(CONFIG | {key: value})
+        read_config(CONFIG | {key: value})
 
 
 def test_a_config_that_transformers_saved_means_the_same():
@@ -59,14 +60,14 @@ def test_a_config_that_transformers_saved_means_the_same():
 
     saved = json.loads(DeepseekV4Config.from_dict(json.loads(json.dumps(CONFIG))).to_json_string())
     assert not {"compress_ratios", "num_hash_layers", "rope_scaling"} & set(saved)
-    assert Config.from_dict(saved) == replace(Config.from_dict(CONFIG), compress_ratios=(0, 4, 128))
+    assert read_config(saved) == replace(read_config(CONFIG), compress_ratios=(0, 4, 128))
 
 
 @pytest.mark.parametrize(
     ("name", "preset"), [("v4-flash", FLASH), ("v4-pro", PRO), ("mlx-community-4bit", FLASH)]
 )
 def test_the_presets_are_the_published_configs(shared_dir, name, preset):
-    assert Config.from_dict(published(shared_dir, name)) == preset
+    assert read_config(published(shared_dir, name)) == preset
 
 
 @pytest.mark.parametrize(
@@ -80,4 +81,4 @@ def test_other_published_configs_are_refused_by_name(shared_dir, name, cause):
 def test_variants_are_named_by_their_trunk():
     assert variant_of(PRO) == "DeepSeek V4 Pro"
     assert variant_of(replace(FLASH, n_routed_experts=160)).endswith("Flash, 160 of 256 experts")
-    assert "custom" in variant_of(Config.from_dict(CONFIG))
+    assert "custom" in variant_of(read_config(CONFIG))

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from dsv4_mlx import Error
-from dsv4_mlx.config import Config
 from dsv4_mlx.config.presets import V41, variant_of
+from dsv4_mlx.models.registry import read_config
 
 CONFIG = json.loads((Path(__file__).parents[1] / "goldens/v41/v41-text/config.json").read_text())
 
@@ -18,12 +18,12 @@ def changed(key, value):
 
 def test_the_preset_is_the_published_config(shared_dir):
     values = json.loads((shared_dir / "formats/configs/v41-flash/config.json").read_text())
-    assert Config.from_dict(values) == V41
+    assert read_config(values) == V41
     assert variant_of(V41) == "DeepSeek V4.1 Flash"
 
 
 def test_plans_say_where_rows_and_picks_come_from():
-    config = Config.from_dict(CONFIG)
+    config = read_config(CONFIG)
     plans = [config.plan(n) for n in range(11)]
     flags = ("compresses", "indexed", "shortlists", "decoder", "hashed")
     layers = [[n for n, plan in enumerate(plans) if getattr(plan, flag)] for flag in flags]
@@ -34,7 +34,7 @@ def test_plans_say_where_rows_and_picks_come_from():
 
 def test_engram_the_shortlist_and_vision_are_optional():
     text = CONFIG["text_config"] | {"engram_layer_ids": [], "candidate_source_layer_id": -1}
-    config = Config.from_dict({"model_type": "deepseek_v41", "text_config": text})
+    config = read_config({"model_type": "deepseek_v41", "text_config": text})
     assert (config.engram, config.vision) == (None, None)
     assert not any(plan.shortlists for plan in config.plans)
 
@@ -72,4 +72,4 @@ def test_engram_the_shortlist_and_vision_are_optional():
 )
 def test_a_bad_value_is_refused_by_its_key(key, value):
     with pytest.raises(Error, match=key):
-        Config.from_dict(changed(key, value))
+        read_config(changed(key, value))

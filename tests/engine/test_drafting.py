@@ -27,8 +27,8 @@ def errors(got, want):
 def drafts_of(case, round_trips, backend=None):
     model = dsv4_mlx.load_model(case.folder, dtype=mx.float32, round_trips=round_trips)
     drafter, tokens = drafters.own(model), mx.array(case.arrays["tokens"])[None]
-    model.taps, read = drafter.taps, 0
-    features, cache = model.read(tokens)[1], drafter.make_cache(model)
+    features = model.read(tokens, hidden_layers=drafter.hidden_layers)[1]
+    cache, read = drafter.make_cache(model), 0
     model.backend, found = backend or model.backend, []
     for position in case.arrays["draft_positions"].tolist():
         step = Step.at(
@@ -58,7 +58,7 @@ def test_dspark_goldens_with_round_trips(golden):
 class Scripted:
     """Knows the true sequence, and gets as many of each block right as `counts` says."""
 
-    taps = ()
+    hidden_layers = ()
 
     def __init__(self, session, truth, counts):
         self.session, self.truth, self.counts, self.seen = session, truth, iter(counts), []
@@ -67,7 +67,7 @@ class Scripted:
         return []
 
     def draft(self, model, features, step, cache, pick):
-        at, right = self.session._timeline.length + 1, next(self.counts)
+        at, right = self.session._sequence.length + 1, next(self.counts)
         block = [t if n < right else (t + 1) % 64 for n, t in enumerate(self.truth[at:][:BLOCK])]
         self.seen.append((at, right))
         return Draft(mx.array([block], mx.int32), mx.zeros(0))
@@ -89,11 +89,11 @@ def test_every_accept_count_at_every_alignment(make, at, monkeypatch):
         session._drafter = Scripted(session, truth, [right, *[2] * 9])
         assert reply_to(session, prompt, 8) == truth[at - 1 :][:8]
         assert session._drafter.seen[0] == (at, right) and session.stats.accepted >= right
-        ours, theirs = (caches.to_arrays(each._timeline.cache)[0] for each in (session, plain))
+        ours, theirs = (caches.to_arrays(each._sequence.cache)[0] for each in (session, plain))
         for name in (name for name in theirs if name.endswith(("rows", "keys"))):
             if "open" not in name:
                 assert np.allclose(ours[name], theirs[name], atol=1e-4), name
-        following = model(mx.array([truth[at + 7 :][:4]]), session._timeline.cache)
+        following = model(mx.array([truth[at + 7 :][:4]]), session._sequence.cache)
         assert worst(following, want[:, at + 7 : at + 11]) < 1e-4
 
 
@@ -192,8 +192,9 @@ def test_a_drafter_from_a_gguf_guesses_as_the_checkpoint_s_own(golden, name, tmp
     model, tokens = dsv4_mlx.load_model(case.folder, round_trips=False), mx.array([some_tokens(9)])
     logits = []
     for drafter in (drafters.own(model), dsv4_mlx.Session(model, None, draft=path)._drafter):
-        model.taps, step = drafter.taps, Step.at(model.backend, tokens[:, 1:], [0], [8])
-        arguments = model.read(tokens[:, :-1])[1], step, drafter.make_cache(model)
+        step = Step.at(model.backend, tokens[:, 1:], [0], [8])
+        hidden = model.read(tokens[:, :-1], hidden_layers=drafter.hidden_layers)[1]
+        arguments = hidden, step, drafter.make_cache(model)
         logits.append(drafter.draft(model, *arguments, lambda x, _: x.argmax(axis=-1)).logits)
     assert worst(*logits) < 1e-4
     with pytest.raises(dsv4_mlx.Error, match="does not fit this model"):

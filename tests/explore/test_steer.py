@@ -50,7 +50,7 @@ def test_scale_zero_changes_nothing(model):
     want = model(TOKENS)
     for directions, scale in ((UNITS, 0), (0 * UNITS, 1)):
         with steer(model, directions, scale, at="both"):
-            assert mx.array_equal(model(TOKENS), want) and not model.backend.alterations
+            assert mx.array_equal(model(TOKENS), want) and not model.hooks.salt
 
 
 @pytest.mark.parametrize("at", ["ffn", "attn", "both"])
@@ -168,7 +168,7 @@ def test_our_files_and_those_of_ds4_steer_alike(model, tmp_path):
     digests = set()
     for directions in (ours, str(theirs), 3 * UNITS):
         with steer(model, directions):
-            digests.add(model.backend.alterations)
+            digests.add(model.hooks.salt)
             assert abs(along(model, "ffn")).max() < 1e-5
     assert len(digests) == 1
 
@@ -226,9 +226,9 @@ def test_each_scale_belongs_to_the_file_before_it():
 def test_flags_steer_as_the_block_does():
     model = small_model()
     with steer(model, SAMPLE, 2, at="attn"):
-        want, digest = model(TOKENS), model.backend.alterations
+        want, digest = model(TOKENS), model.hooks.salt
     apply_steering(model, flags("--steer", SAMPLE, "--steer-ffn", 0, "--steer-attn", 2))
-    assert mx.array_equal(model(TOKENS), want) and model.backend.alterations == digest
+    assert mx.array_equal(model(TOKENS), want) and model.hooks.salt == digest
 
 
 @pytest.mark.parametrize(

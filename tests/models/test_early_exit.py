@@ -11,37 +11,40 @@ from small_model import small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
-from dsv4_mlx.backend import Backend
 from dsv4_mlx.bench.random import random_model
 from dsv4_mlx.cache.layout import SharedLayout
 from dsv4_mlx.config.presets import V41
 from dsv4_mlx.engine import session
 from dsv4_mlx.errors import CacheWarning
-from dsv4_mlx.models.v41 import model as v41
+from dsv4_mlx.hooks import Hook, Hooks
+from dsv4_mlx.models.v41 import early_exit
 from dsv4_mlx.models.v41.early_exit import lag
 from dsv4_mlx.ops.cursor import RING_SLACK
 
 PROMPT = some_tokens(400)
 
 
-class Counting(Backend):
+class Counting(Hook):
     """Counts the tokens that each layer's experts really compute, and not those left lazy."""
 
-    def __init__(self):
-        super().__init__()
-        self.outputs = []
+    salt = "an editor, since an observer would turn early exit off"
 
-    def tap(self, layer, sublayer, streams):
-        if sublayer == "ffn":
-            self.outputs.append((id(layer), streams.update))
-        return streams
+    def __init__(self, model):
+        self.outputs, model.hooks = [], Hooks((self,))
+
+    def wants(self, layer, kind):
+        return kind == "ffn.output"
+
+    def __call__(self, layer, kind, value):
+        self.outputs.append((layer, value))
+        return value
 
     def computed(self, model, tmp_path):
         counts = Counter()
         for layer, output in self.outputs:
             mx.export_to_dot(str(tmp_path / "graph"), output)
             counts[layer] += output.shape[1] * ("->" not in (tmp_path / "graph").read_text())
-        return [counts[id(layer)] for layer in model.layers]
+        return [counts[layer] for layer in range(len(model.layers))]
 
 
 @pytest.fixture(scope="module")
@@ -67,26 +70,26 @@ def test_mlx_lm_gets_the_full_pass_s_logits(full, on_kernels, request):
 @pytest.mark.parametrize(("mode", "tail"), [("exact", 70), ("bounded", 24), ("off", 400)])
 def test_the_decoder_reads_only_the_tail(caller, mode, tail, tmp_path, monkeypatch):
     model = small_model_41()
-    model.early_exit, model.backend = mode, Counting()
+    model.early_exit, counting = mode, Counting(model)
     if caller == "session":
         monkeypatch.setattr(session, "CHUNK", 50)
         reply_to(dsv4_mlx.Session(model, None), PROMPT, 1)
     else:
         first_logprobs(model)
-    encoder, _, decoder, *_ = model.backend.computed(model, tmp_path)
+    encoder, _, decoder, *_ = counting.computed(model, tmp_path)
     assert encoder >= len(PROMPT)
     assert tail <= decoder <= tail + RING_SLACK + 3
 
 
 def test_higher_layers_read_less_of_the_tail(full, tmp_path, monkeypatch):
-    monkeypatch.setattr(v41, "_SHED_EVERY", 1)
+    monkeypatch.setattr(early_exit, "_SHED_EVERY", 1)
     model = small_model_41()
-    model.backend, model.taps, cache = Counting(), (2, 3), model.make_cache()
-    want = model.read(mx.array([PROMPT[:300]]))[1][:, -RING_SLACK:]
-    model.backend.outputs.clear()
-    model(mx.array([PROMPT[:300]]), cache)
-    assert worst(model.catch_up(cache)[:, -RING_SLACK:], want) < 1e-4
-    assert model.backend.computed(model, tmp_path)[2:] == [86, 86, 63]
+    counting, wanted, cache = Counting(model), {"hidden_layers": (2, 3)}, model.make_cache()
+    want = model.read(mx.array([PROMPT[:300]]), **wanted)[1][:, -RING_SLACK:]
+    counting.outputs.clear()
+    model.read(mx.array([PROMPT[:300]]), cache, **wanted)
+    assert worst(model.catch_up(cache, **wanted)[:, -RING_SLACK:], want) < 1e-4
+    assert counting.computed(model, tmp_path)[2:] == [86, 86, 63]
     caches.trim(cache, RING_SLACK)
     assert worst(model(mx.array([PROMPT[284:290]]), cache)[0], full[284:290]) < 1e-4
 
@@ -102,7 +105,7 @@ def test_a_call_still_returns_every_position(full):
     model = small_model_41()
     cache = model.make_cache()
     parts = [model(mx.array([PROMPT[at : at + 100]]), cache) for at in range(0, 400, 100)]
-    assert cache[0].histories[0].backlog is not None
+    assert cache[0].histories[0].deferred is not None
     assert worst(mx.concatenate(parts, axis=1)[0], full) < 1e-4
 
 

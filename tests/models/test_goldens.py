@@ -78,7 +78,9 @@ def test_mtp_head(golden, name, run):
     cache = [*model.make_cache(), LayerCache(model.layout(head))]
     for entry in cache:
         entry.reserve(1, count)
-    _, streams = model.forward(Step.at(model.backend, tokens[:, :-1], [0], [count]), cache[:-1])
+    _, streams = model.forward(
+        Step.at(model.backend, tokens[:, :-1], [0], [count]), cache[:-1]
+    ).output()
     step = Step.at(model.backend, tokens[:, 1:], [0], [count])
     x = head.predict(streams, look_up(model.embed, step.tokens, model.dtype), step, cache[-1])
     got = project(model.backend, x, precise=[model.head])[0][0]

@@ -1,6 +1,7 @@
 """Passes that start on the GPU before the host has built all their layers."""
 
 import io
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +12,7 @@ from dsv4_mlx import cache as caches
 from dsv4_mlx.backend import Backend, targets
 from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.cache.layout import GROWTH
+from dsv4_mlx.hooks import Hook, Hooks
 from dsv4_mlx.runner import graphs, runner
 
 TOKENS = mx.array([some_tokens(140)])
@@ -18,7 +20,7 @@ TOKENS = mx.array([some_tokens(140)])
 
 @pytest.fixture(params=[small_model, small_model_41])
 def model(request, monkeypatch):
-    monkeypatch.setattr(runner, "PACED_FROM", 20)
+    monkeypatch.setattr(runner, "THROTTLED_FROM", 20)
     monkeypatch.setattr(graphs, "_STAGES", range(9))
     if targets.available() is None:
         # The CPU would spend a minute building fused kernels.
@@ -46,12 +48,12 @@ def test_a_long_pass_computes_its_cache_but_not_its_logits(model):
 
 
 def test_steps_in_stages_give_the_whole_pass(model):
-    model.taps = (0, 2)
-    (logits, features), cache, at = model.read(TOKENS), model.make_cache(), 110
+    read = partial(model.read, hidden_layers=(0, 2))
+    (logits, features), cache, at = read(TOKENS), model.make_cache(), 110
     model(TOKENS[:, :at], cache)
     model.backend = References()
     for count, back in [(1, 0), (2, 1), (6, 0), (1, 0), (6, 3), (6, 0), (2, 0), (5, 0)]:
-        got = model.read(TOKENS[:, at : at + count], cache)
+        got = read(TOKENS[:, at : at + count], cache)
         assert worst(got[0], logits[:, at : at + count]) < 1e-4
         assert worst(got[1], features[:, at : at + count]) < 1e-4
         at += count - caches.trim(cache, back)
@@ -68,17 +70,19 @@ def test_rows_are_appended_in_place(model, count):
 @pytest.mark.parametrize("count", [6, 130])
 @pytest.mark.parametrize("start", [126, GROWTH - 2])
 def test_a_pass_that_fails_late_leaves_the_cache_as_it_was(model, start, count):
-    class Interrupted(References):
-        def enter(self, layer, step, cache):
-            if layer is model.layers[2]:
+    class Interrupt(Hook):
+        salt = "interrupt"
+
+        def wants(self, layer, kind):
+            if layer == 2:
                 raise KeyboardInterrupt
 
     cache = filled_cache(model, start)
     want = model(TOKENS[:, -9:], filled_cache(model, start))
-    model.backend = Interrupted()
+    model.backend, model.hooks = References(), Hooks((Interrupt(),))
     with pytest.raises(KeyboardInterrupt):
         model(TOKENS[:, :count], cache)
-    model.backend = References()
+    model.hooks = Hooks()
     got = [model(TOKENS[:, at : at + 1], cache) for at in range(131, 140)]
     assert worst(mx.concatenate(got, axis=1), want) < 1e-4
 
@@ -92,5 +96,5 @@ def test_a_long_pass_can_be_differentiated(monkeypatch):
         return model(TOKENS[:, :30], model.make_cache()).square().mean()
 
     want = mx.grad(loss)(gains)
-    monkeypatch.setattr(runner, "PACED_FROM", 20)
+    monkeypatch.setattr(runner, "THROTTLED_FROM", 20)
     assert worst(mx.grad(loss)(gains), want) < 1e-5

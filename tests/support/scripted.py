@@ -8,8 +8,10 @@ import time
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import dsv4_mlx
+from dsv4_mlx.backend import Backend
 from dsv4_mlx.engine.reply import Reply
 from dsv4_mlx.engine.stats import Stats
 from dsv4_mlx.serve.app import bind, serving
@@ -101,6 +103,10 @@ class ScriptedSession:
         self.calls = self.closed = 0
         self.prefilled = threading.Event()
         self.prefilled.set()
+        self.model = SimpleNamespace(backend=Backend())
+
+    def _warm_up(self):
+        """It has no kernels to prepare."""
 
     @property
     def prompt_text(self):

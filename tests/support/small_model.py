@@ -6,9 +6,7 @@ from mlx.utils import tree_flatten
 
 from dsv4_mlx.backend import Backend, Target, tuning
 from dsv4_mlx.bench.random import random_ngrams
-from dsv4_mlx.checkpoint.build import with_draft_ratio
-from dsv4_mlx.config import Config
-from dsv4_mlx.models import model_class
+from dsv4_mlx.models.registry import make_model, read_config
 
 SETTINGS = {
     "vocab_size": 64,
@@ -67,9 +65,8 @@ def small_model_41(round_trips=False, dtype=mx.float32, **settings):
 
 
 def small_model(round_trips=False, dtype=mx.float32, mtp=False, **settings):
-    config = Config.from_dict(SETTINGS | settings)
-    config = with_draft_ratio(config) if mtp else config
-    model = model_class(config)(config, round_trips=round_trips, dtype=dtype, mtp=mtp)
+    config = read_config(SETTINGS | settings)
+    model = make_model(config, round_trips=round_trips, dtype=dtype, mtp=mtp)
     model.ngrams = random_ngrams(config)
     random = np.random.RandomState(0)
     weights = []

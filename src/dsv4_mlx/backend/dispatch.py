@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import Error, FallbackWarning
-from . import targets
+from . import checks, targets
 from .op import Op
 from .targets import Target
 from .tuning import CUDA, Tuning
 
 BACKENDS = ("auto", "metal", "cuda", "reference")
-
-T = TypeVar("T")
 
 
 class Backend:
@@ -40,16 +37,6 @@ class Backend:
         """Whether decode steps may be traced once and replayed by `mx.compile`."""
         return self.target is not None and self.target.lazy
 
-    @property
-    def alterations(self) -> str:
-        """A digest of anything that this backend does to activations; empty if nothing."""
-        return ""
-
-    @property
-    def watched(self) -> bool:
-        """Whether every layer must see every token exactly once, because someone is looking."""
-        return False
-
     def __repr__(self) -> str:
         return f"Backend({self.name})"
 
@@ -61,28 +48,12 @@ class Backend:
             return op.kernel(self.target, *args)
         return op.reference(*args)
 
-    # The next four do nothing here. `record` and `steer` install a subclass that uses them.
-
-    def enter(self, layer: Any, step: Any, cache: Any) -> None:
-        """The ops that follow belong to `layer`."""
-
-    def tap(self, layer: Any, sublayer: str, streams: T) -> T:
-        """The streams to go on with, given those that hold the output of `attn` or `ffn`."""
-        return streams
-
-    def replaying(self) -> AbstractContextManager[None]:
-        """Surrounds passes that no caller asked for, in which a trimmed cache catches up."""
-        return nullcontext()
-
     def without_kernels(self) -> Backend:
         """A backend that does the same on the reference ops."""
         return Backend()
 
     def _usable(self, target: Target, op: Op) -> bool:
-        if op not in target.verdicts:
-            target.verdicts[op] = _fault(target, op)
-        fault = target.verdicts[op]
-        if fault is None:
+        if (fault := checks.fault_of(target, op)) is None:
             return True
         problem = f"The {self.name} kernel for {type(op).__name__} {fault}"
         if self.strict:
@@ -99,19 +70,6 @@ class Backend:
             )
         self.fallbacks[op] = fault
         return False
-
-
-def _fault(target: Target, op: Op) -> str | None:
-    """Why a variant must not be used, found by running it once beside its reference."""
-    if reason := op.unsupported():
-        return f"does not cover this model: {reason}."
-    try:
-        error = op.check(target)
-    except (RuntimeError, ValueError) as failure:
-        return f"failed to build or run: {str(failure).strip()[:2000]}"
-    if error > op.tolerance:
-        return f"disagrees with its reference: error {error:.2g}, limit {op.tolerance:.2g}."
-    return None
 
 
 def open_backend(name: str = "auto") -> Backend:

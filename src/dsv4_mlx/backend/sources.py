@@ -21,10 +21,17 @@ _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+ \w+\[)")
 _ADDRESS_SPACE = re.compile(r"\b(?:device|constant|threadgroup|thread) ")
 
 
-def _folder() -> Path:
+def folder() -> Path:
+    """Where the kernel sources are: inside the package, or beside `src` in a checkout."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "_kernels"
     return installed if installed.is_dir() else package.parents[1] / "kernels"
+
+
+def cache_folder() -> Path:
+    """For files that only save time, and can be deleted."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home).resolve() / "dsv4-mlx"
 
 
 def _read(path: str, seen: set[str]) -> str:
@@ -32,7 +39,7 @@ def _read(path: str, seen: set[str]) -> str:
     if path in seen:
         return ""
     seen.add(path)
-    text = (_folder() / path).read_text(encoding="utf-8")
+    text = (folder() / path).read_text(encoding="utf-8")
     return _INCLUDE.sub(lambda match: _read(match[1], seen), text)
 
 
@@ -84,13 +91,12 @@ def by_reference(text: str) -> str:
     Only CUDA's compiler reads files. Without a cache folder to write to, this is `text` itself.
     """
     try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        path = home.resolve() / "dsv4-mlx" / "cuda" / f"{sha256(text.encode()).hexdigest()[:24]}.h"
+        path = cache_folder() / "cuda" / f"{sha256(text.encode()).hexdigest()[:24]}.h"
         path.parent.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
             file.write(text)
         os.replace(file.name, path)
-    except (OSError, RuntimeError):
+    except OSError:
         return text
     # MLX passes the shapes that the text it is given names.
     shapes = " ".join(sorted(set(re.findall(r"\w+_shape", text))))

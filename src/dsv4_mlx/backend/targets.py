@@ -27,6 +27,10 @@ class Target:
     """Whether a launch only adds to the graph, as `mx.compile` requires."""
     builder: Callable[..., Any] | None = None
     """Stands in for `mx.fast.metal_kernel` or `mx.fast.cuda_kernel`."""
+    remembers: bool = False
+    """Whether the variants that pass their check are recorded on disk, for later processes."""
+    launched: set[Any] = field(default_factory=set, repr=False)
+    """The op variants whose kernels this process is known to have compiled."""
     verdicts: dict[Any, str | None] = field(default_factory=dict, repr=False)
     """For each op variant checked so far, why it cannot run here, or None if it can."""
     _built: dict[Any, Callable[..., list[mx.array]]] = field(default_factory=dict, repr=False)
@@ -105,7 +109,7 @@ class Target:
 
 @cache
 def _target(platform: Literal["metal", "cuda"], tuning: Tuning) -> Target:
-    return Target(platform, tuning)
+    return Target(platform, tuning, remembers=True)
 
 
 def available() -> Target | None:

@@ -66,8 +66,10 @@ class Tuning:
     """Up to this many tokens, a Hyper-Connection is one launch and not two."""
 
     # Running a model.
-    compiled_batch: int
-    """Decode steps of up to this many sequences run as compiled graphs."""
+    compiled_tokens: int
+    """Decode steps of up to this many tokens, over the whole batch, run as compiled graphs."""
+    keep_alive_seconds: float
+    """How often an idle `chat` or `serve` gives the GPU a little work; 0 for never."""
     draft_round_cost: float
     """In plain decode steps, what a round of drafting and verifying costs before any draft."""
     draft_token_cost: float
@@ -104,7 +106,8 @@ METAL = Tuning(
     hyper_tokens=8,
     # The fused kernel keeps only two cores busy, and has lost to two launches on Macs.
     fused_hyper_tokens=0,
-    compiled_batch=64,
+    compiled_tokens=64,
+    keep_alive_seconds=1.0,
     draft_round_cost=1.2,
     draft_token_cost=0.33,
 )
@@ -133,7 +136,8 @@ CUDA = Tuning(
     hyper_early_chunks=4,
     hyper_tokens=8,
     fused_hyper_tokens=8,
-    compiled_batch=64,
+    compiled_tokens=64,
+    keep_alive_seconds=0,
     draft_round_cost=1.2,
     draft_token_cost=0.2,
 )

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import generate_step
 
-from ..cache import LayerCache
+from ..cache import LayerCache, sequence
 from ..errors import Error
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
@@ -25,9 +25,8 @@ _SLAB = 16384
 def filled_cache(model: Model, tokens: int, batch: int = 1) -> list[LayerCache]:
     """A cache that stands at `tokens`, with random rows. It is good for timing and nothing else."""
     cache, drawn = model.make_cache(), cache_calls(_random_rows)
+    sequence.skip_ahead(cache, tokens, batch)
     for entry in cache:
-        entry.reserve(batch, tokens)
-        entry.advance([tokens] * batch)
         for name, rows in entry.layout.buffers.items():
             # Adding to its zeros gives each layer a buffer of its own, from one draw.
             entry.arrays[name] = entry.arrays[name] + drawn(rows, *entry.arrays[name].shape[:2])

@@ -18,7 +18,8 @@ from ..errors import Error
 from ..formats.blocks import BLOCK_FORMATS
 from ..formats.draw import Draw
 from ..formats.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat, random_matrix
-from ..models import Model, model_class
+from ..models import Model
+from ..models.registry import make_model
 from ..models.v41.ngrams import NGrams, Plane
 from ..progress import byte_bar
 
@@ -78,7 +79,7 @@ def random_model(
             f"Choose {' or '.join(PRESETS)}, in {' or '.join(LAYOUTS)}."
         )
     backend = backend if isinstance(backend, Backend) else open_backend(backend)
-    model = model_class(config)(config, dtype=activation_dtype(dtype), backend=backend)
+    model = make_model(config, dtype=activation_dtype(dtype), backend=backend)
     model.ngrams, draw = random_ngrams(config), Draw()
     slabs: dict[str, list[Matrix]] = {}
     matrices: dict[str, Matrix] = {}

@@ -106,7 +106,7 @@ def _logits(
                 yield model(mx.array([window]), cache=model.make_cache())
                 progress.update(len(window))
     finally:
-        # Compiled steps hold the model in a cycle, and the next one needs the room at once.
+        # The next model needs the room at once, whoever still holds this one.
         for entry in entries:
             entry.slot.fill(entry.outline())
         mx.clear_cache()

@@ -48,7 +48,7 @@ def ops_of(model: Model, target: Target, size: Size) -> dict[Op, Size]:
         entry.reserve(size.batch, size.context + size.tokens)
     tokens = mx.zeros((size.batch, size.tokens), mx.int32)
     step = Step.at(survey, tokens, [size.context] * size.batch, [size.tokens] * size.batch)
-    step.inputs = model.inputs(tokens, [History()] * size.batch)
+    step.inputs = model.host_inputs(tokens, [History()] * size.batch)
     model.forward(step, cache)
     return survey.seen
 

@@ -1,5 +1,6 @@
 """The layer-wise cache. Modules hold weights; the cache holds the sequence."""
 
+from .arrays import from_arrays, to_arrays
 from .images import Image
 from .layer import LayerCache
 from .layout import Layout
@@ -7,11 +8,9 @@ from .listing import Cache
 from .sequence import (
     attach_image,
     fork,
-    from_arrays,
     images_of,
     recomputed_by_trim,
     rewind,
-    to_arrays,
     tokens_of,
     trim,
 )

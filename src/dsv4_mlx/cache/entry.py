@@ -20,8 +20,8 @@ class BaseLayerCache:
     - `rows` and `keys`: one per complete group, in buffers with room to spare;
     - `open_rows` and `open_keys`: rings of the compressors' latest inputs.
 
-    mlx-lm works on one entry at a time, so what belongs to a sequence and not to a layer rides on
-    the first entry of the list. No method here needs another entry, or the model.
+    mlx-lm works on one entry at a time, so a sequence's history is kept on the first entry of
+    the list. The methods here only carry it along; `cache.sequence` decides what it holds.
     """
 
     def __init__(self, layout: Layout, arrays: dict[str, mx.array] | None = None) -> None:
@@ -62,11 +62,6 @@ class BaseLayerCache:
             for name in self.layout.buffers:
                 self.arrays[name] = _padded(self.arrays[name], room // self.layout.ratio)
             self.room = room
-
-    def advance(self, lengths: Sequence[int]) -> None:
-        """Move on after a pass that did not go through the model's call, which keeps no tokens."""
-        self.histories = ()
-        self.offsets = [at + length for at, length in zip(self.offsets, lengths, strict=True)]
 
     def is_trimmable(self) -> bool:
         return True
@@ -140,7 +135,7 @@ class BaseLayerCache:
             merged.histories = tuple(
                 history
                 for entry in entries
-                for history in entry.histories or map(History.blank, entry.offsets or [0])
+                for history in entry.histories or [History()] * (len(entry.offsets) or 1)
             )
         return merged
 

@@ -1,20 +1,19 @@
-"""What one sequence keeps so that it can go back to any earlier position.
+"""What one sequence keeps so that it can be trimmed to any earlier position.
 
-Compressed rows only grow, so going back merely hides some. Rings forget. They have a few slots to
-spare, and beyond those they are restored from a snapshot and brought forward by reading the same
-tokens again.
+Compressed rows only grow, so a trim merely hides the last ones. The sliding window and the
+compressors' open groups are ring buffers, which forget. They have a few slots to spare for short
+trims. For longer ones they are restored from a snapshot, and the tokens after it are read again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ..models.v41.backlog import Backlog
 from ..ops.cursor import RING_SLACK
 from .images import Image
 from .tokens import Tokens
@@ -30,20 +29,17 @@ class History(NamedTuple):
 
     length: int = 0
     floor: int = 0
-    """The rings serve any length from here up."""
+    """The shortest length to which a trim is free, because the rings still hold what it needs."""
     tokens: Tokens = Tokens()
     snapshots: Mapping[int, mx.array] = MappingProxyType({})
     """By position."""
-    alterations: tuple[tuple[int, str], ...] = ((0, ""),)
-    """Each position from which tokens were read under another `Backend.alterations`."""
+    salts: tuple[tuple[int, str], ...] = ((0, ""),)
+    """Each position from which tokens were read under another `Hooks.salt`, and that salt."""
     images: tuple[Image, ...] = ()
     """In order of position. The last ones may lie ahead."""
-    backlog: Backlog | None = None
-
-    @classmethod
-    def blank(cls, length: int) -> History:
-        """For a cache that was moved forward without reading anything, as benchmarks do."""
-        return cls(length, length, Tokens(np.zeros(length, np.int32)))
+    deferred: Any = None
+    """Work that the model's `PrefillPolicy` put off. The cache asks only for its `nbytes` and its
+    `arrays`, and drops it when the rings go out of date."""
 
     @property
     def stale(self) -> bool:
@@ -56,8 +52,8 @@ class History(NamedTuple):
             *self.snapshots.values(),
             *(image.pixels for image in self.images),
         ]
-        backlog = self.backlog.nbytes if self.backlog else 0
-        return 4 * self.length + backlog + sum(array.nbytes for array in held)
+        deferred = self.deferred.nbytes if self.deferred else 0
+        return 4 * self.length + deferred + sum(array.nbytes for array in held)
 
     def start_for(self, length: int) -> int:
         """The last position, up to `length`, at which the rings are known."""
@@ -66,40 +62,40 @@ class History(NamedTuple):
     def last_snapshot(self, length: int) -> int:
         return max((at for at in self.snapshots if at <= length), default=0)
 
-    def due(self, count: int) -> range:
+    def snapshots_due(self, count: int) -> range:
         """The positions at which the next `count` tokens call for a snapshot."""
         return range((self.length // INTERVAL + 1) * INTERVAL, self.length + count + 1, INTERVAL)
 
     def read_under(self, start: int) -> set[str]:
-        """The alterations that were in force for the tokens from `start` on."""
-        ends = [*(at for at, _ in self.alterations[1:]), self.length]
-        spans = zip(self.alterations, ends, strict=True)
-        return {digest for (at, digest), end in spans if end > max(at, start)}
+        """The salts that were in force for the tokens from `start` on."""
+        ends = [*(at for at, _ in self.salts[1:]), self.length]
+        spans = zip(self.salts, ends, strict=True)
+        return {salt for (at, salt), end in spans if end > max(at, start)}
 
-    def fed(self, tokens: mx.array, row: int, count: int, digest: str) -> History:
-        """After the first `count` of `tokens[row]`."""
+    def extended(self, tokens: mx.array, row: int, count: int, salt: str) -> History:
+        """This history, once the first `count` of `tokens[row]` have been read under `salt`."""
         if not count:
             return self
-        length, alterations = self.length + count, self.alterations
-        if digest != alterations[-1][1]:
-            alterations = (*alterations, (self.length, digest))
+        length, salts = self.length + count, self.salts
+        if salt != salts[-1][1]:
+            salts = (*salts, (self.length, salt))
         floor = max(self.floor, length - RING_SLACK)
         log = self.tokens.plus(tokens, row, count)
-        return History(length, floor, log, self.snapshots, alterations, self.images, self.backlog)
+        return History(length, floor, log, self.snapshots, salts, self.images, self.deferred)
 
     def with_snapshot(self, position: int, snapshot: mx.array) -> History:
         kept = {at: held for at, held in self.snapshots.items() if _worth_keeping(at, position)}
         return self._replace(snapshots=kept | {position: snapshot})
 
     def cut_to(self, length: int) -> History:
-        snapshots, (first, *changes) = self.snapshots, self.alterations
+        snapshots, (first, *changes) = self.snapshots, self.salts
         if max(snapshots, default=0) > length:
             snapshots = {at: held for at, held in snapshots.items() if at <= length}
-        alterations = (first, *(change for change in changes if change[0] < length))
+        salts = (first, *(change for change in changes if change[0] < length))
         tokens = self.tokens.minus(self.length - length)
         images = tuple(image for image in self.images if image.start < length)
-        backlog = self.backlog if length >= self.floor else None
-        return History(length, self.floor, tokens, snapshots, alterations, images, backlog)
+        deferred = self.deferred if length >= self.floor else None
+        return History(length, self.floor, tokens, snapshots, salts, images, deferred)
 
 
 def _worth_keeping(position: int, latest: int) -> bool:

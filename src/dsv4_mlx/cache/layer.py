@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -11,11 +11,9 @@ from ..config import Rope
 from ..ops.attend import KVView
 from ..ops.index_queries import IndexQueries
 from ..ops.index_scores import IndexScores, whole_blocks
-from ..ops.pack import PackRows
-from ..ops.shortlist import Candidates, Shortlist, rows_at
 from ..ops.top_k import TopK
 from ..ops.window import WindowRows
-from . import rings
+from . import rings, views
 from .entry import BaseLayerCache
 from .layout import Layout
 from .step import Mark, Step
@@ -25,19 +23,23 @@ _SCORES_PER_DISPATCH = 1 << 26
 
 
 class LayerCache(BaseLayerCache):
-    """The window, the compressed rows, the index keys and the open groups of one layer."""
+    """The sliding window, the compressed rows, the index keys and the open groups of one layer.
+
+    mlx-lm saves this class by its bare name, so the name cannot change.
+    """
 
     def __init__(self, layout: Layout, arrays: dict[str, mx.array] | None = None) -> None:
         super().__init__(layout, arrays)
         self.marked: dict[tuple[Mark, str], mx.array] = {}
-        """During a pass, the live part of each ring at the step's marks."""
+        """During a pass, what each ring held at each of the step's marks, for the snapshots."""
 
     def slide(
         self, step: Step, rope: Rope, kv: mx.array, norm: mx.array, **waiting: Sequence[mx.array]
     ) -> KVView:
-        """Put this chunk's rows in the window, and return the window as its queries see it.
+        """Put this chunk's KV rows in the window, and return the window as its queries see it.
 
-        `waiting` stands in for `compress` if no group completes: each buffer's values and gates.
+        In a step that completes no group, `waiting` holds each compressor's values and gates, by
+        the name of its buffer. The same launch stores them, and `compress` need not be called.
         """
         layout, ring = self.layout, self.arrays["window"]
         opened = {f"open_{name}": inputs for name, inputs in waiting.items()}
@@ -59,75 +61,36 @@ class LayerCache(BaseLayerCache):
         ape: mx.array,
         norm: mx.array,
     ) -> None:
-        """Append to the buffer `name` the rows of the groups that this chunk completes."""
-        op, ring = self.layout.compressors[name], f"open_{name}"
+        """Append to the buffer `name` one row for each group that this chunk completes."""
+        op, ring = self.layout.compressors[name], self.arrays[f"open_{name}"]
         cos_sin = step.group_cos_sin(rope, op.ratio)
         op = replace(op, closes=cos_sin.size > 0)
+        views.show_pooling(step, name, op, values, gates, ape, ring)
         kept = self._mark(
-            step, ring, self.arrays[ring], lambda *at: mx.stack([values[at], gates[at]], axis=2)
+            step, f"open_{name}", ring, lambda *at: mx.stack([values[at], gates[at]], axis=2)
         )
-        rows, self.arrays[ring] = step.backend.run(
-            op, values, gates, ape, norm, cos_sin, self.arrays[ring], step.cursor
+        rows, self.arrays[f"open_{name}"] = step.backend.run(
+            op, values, gates, ape, norm, cos_sin, ring, step.cursor
         )
         if kept:
             # Copied out now, or every layer's inputs would stay in memory until the chunk ends.
             rows = mx.depends(rows, kept)
         if op.closes:
-            self._write(step, name, rows)
+            self.append(step, name, rows)
 
-    def pool(self, step: Step, values: mx.array, gates: mx.array) -> mx.array:
-        """V4.1: `[batch, groups, width]`, the means of the groups that this chunk completes."""
-        op, ring = self.layout.compressors["rows"], self.arrays["open_rows"]
-        op = replace(op, closes=step.extents[op.ratio].closing > 0)
-        pooled, self.arrays["open_rows"] = step.backend.run(
-            op, values, gates, step.groups(op.ratio), ring, step.cursor
-        )
-        return pooled
-
-    def append(self, step: Step, rope: Rope, name: str, x: mx.array, norm: mx.array) -> None:
-        """V4.1: append to the buffer `name` one row for each of those groups."""
-        op = PackRows(self.layout.buffers[name], self.layout.eps)
-        cos_sin = step.group_cos_sin(rope, self.layout.ratio)
-        self._write(step, name, step.backend.run(op, x, norm, cos_sin))
-
-    def select(
-        self,
-        step: Step,
-        rope: Rope,
-        q: mx.array,
-        weights: mx.array,
-        k: int,
-        shortlist: Shortlist | None = None,
-        within: Candidates | None = None,
-    ) -> tuple[mx.array, Candidates | None]:
-        """`[batch, tokens, k]`: the compressed rows whose keys score best; -1 for none.
-
-        V4.1 also asks for a `shortlist` of the best blocks, or picks only `within` one. There is
-        none while it would hold every row.
-        """
+    def select(self, step: Step, rope: Rope, q: mx.array, weights: mx.array, k: int) -> mx.array:
+        """`[batch, tokens, k]`: the top-k indices of the compressed rows; -1 for none."""
         keys, ratio, run = self.layout.keys, self.layout.ratio, step.backend.run
         assert keys is not None
-        batch, tokens, heads = weights.shape
+        heads, visible = weights.shape[2], step.extents[ratio].visible
         q = run(IndexQueries(keys, heads), q, step.cos_sin(rope))
-        visible = within.numbers.shape[2] * within.size if within else step.extents[ratio].visible
-        if shortlist and visible <= shortlist.blocks * shortlist.size:
-            shortlist = None
-        score = IndexScores(keys, heads, ratio, within.size if within else 0)
-        count = whole_blocks(visible)
-        block = max(1, _SCORES_PER_DISPATCH // (batch * count))
-        indices, best = [], []
-        for start in range(0, tokens, block):
-            cursor = step.cursor + mx.array([start, 0]) if start else step.cursor
-            at = slice(start, start + block)
-            only = [within.numbers[:, at]] if within else []
-            scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count, *only)
-            places = run(TopK(k), scores)
-            indices.append(rows_at(only[0], within.size, places) if within else places)
-            if shortlist:
-                merits = shortlist.merits(scores, cursor, ratio)
-                best.append(run(TopK(shortlist.blocks), merits))
-        blocks = Candidates(mx.concatenate(best, axis=1), shortlist.size) if shortlist else None
-        return mx.concatenate(indices, axis=1), blocks
+        score, count, indices = IndexScores(keys, heads, ratio), whole_blocks(visible), []
+        for at, cursor in query_slices(step, count):
+            scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count)
+            if step.hooked("attn.index_scores"):
+                step.hook("attn.index_scores", scores[..., :visible])
+            indices.append(run(TopK(k), scores))
+        return mx.concatenate(indices, axis=1)
 
     def attend(
         self,
@@ -136,21 +99,23 @@ class LayerCache(BaseLayerCache):
         q: mx.array,
         sinks: mx.array,
         window: KVView,
+        rows: mx.array | None,
         indices: mx.array | None,
     ) -> mx.array:
-        """Attention over the window and the compressed rows: those picked, or else all."""
+        """Attention over the window and the compressed `rows`: those at `indices`, or else all."""
         layout, view = self.layout, window
         if layout.ratio:
-            source, extent = step.shared.source or self, step.extents[layout.ratio].visible
-            view = KVView(window.ring, window.new_kv, source.arrays["rows"], extent, indices)
+            extent = step.extents[layout.ratio].visible
+            view = KVView(window.ring, window.new_kv, rows, extent, indices)
         (batch, tokens, _), heads = q.shape, sinks.size
-        picked = 0 if indices is None else indices.shape[-1]
         split = batch * tokens < step.backend.tuning.split_attention_below
-        op = layout.attention(heads, picked, split)
+        op = layout.attention(heads, 0 if indices is None else indices.shape[-1], split)
         op = replace(op, ringless=True) if step.ringless else op
+        views.show_attention(step, op, q, step.cos_sin(rope), sinks, view)
         return step.backend.run(op, q, step.cos_sin(rope), sinks, view, step.cursor)
 
-    def _write(self, step: Step, name: str, rows: mx.array) -> None:
+    def append(self, step: Step, name: str, rows: mx.array) -> None:
+        """Write into the buffer `name` the stored rows of the groups that this chunk completes."""
         # A new handle, so that the write cannot reach a copy of this cache. MLX still writes in
         # place when nothing else holds the buffer.
         buffer = self.arrays[name] = mx.array(self.arrays[name])
@@ -159,7 +124,7 @@ class LayerCache(BaseLayerCache):
     def _mark(
         self, step: Step, name: str, ring: mx.array, new: Callable[[slice, slice], mx.array]
     ) -> list[mx.array]:
-        """Keep what the ring `name` held at each mark. `new` slices the chunk's entries."""
+        """Keep what the ring `name` held at each mark. `new` slices this chunk's entries."""
         count = self.layout.in_snapshot(name)
         if not count:
             return []
@@ -171,3 +136,14 @@ class LayerCache(BaseLayerCache):
                 part = mx.concatenate([older, part], axis=1)
             self.marked[mark, name] = part
         return [self.marked[mark, name] for mark in step.marks]
+
+
+def query_slices(step: Step, keys: int) -> Iterator[tuple[slice, mx.array]]:
+    """Runs of the chunk's tokens that score so many keys in one dispatch, each with its cursor."""
+    batch, tokens = step.tokens.shape
+    size = max(1, _SCORES_PER_DISPATCH // (batch * keys))
+    for start in range(0, tokens, size):
+        yield (
+            slice(start, start + size),
+            step.cursor + mx.array([start, 0]) if start else step.cursor,
+        )

@@ -134,11 +134,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class SharedLayout(Layout):
-    """Of a V4.1 layer. One that reads another's rows stores only its window."""
+    """Of a layer in a model whose layers share compressed rows. Most store only their window."""
 
     pooled: RowFormat
     """Of the compressed rows."""
     decoder: bool
+    """Whether prefill may skip this layer, so that snapshots leave its window out."""
 
     @classmethod
     def of(cls, config: Config, plan: LayerPlan, dtype: mx.Dtype, round_trips: bool) -> Layout:
@@ -154,6 +155,12 @@ class SharedLayout(Layout):
             pooled(config.head_dim, dtype),
             plan.decoder,
         )
+
+    def key_format(self, width: int) -> RowFormat:
+        """Of the index keys that this layer scores, whether or not it stores them itself."""
+        stored = self.pooled.packed if isinstance(self.pooled, StraightThrough) else self.pooled
+        keys = (PlainRows if isinstance(stored, PlainRows) else BareFp4Keys)(width, stored.dtype)
+        return keys if stored is self.pooled else StraightThrough(width, stored.dtype, keys)
 
     @cached_property
     def buffers(self) -> dict[str, RowFormat]:

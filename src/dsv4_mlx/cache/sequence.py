@@ -1,12 +1,18 @@
-"""Functions on a whole cache: the list that `model.make_cache()` returns."""
+"""The sequences in a cache: reading, trimming and forking them.
+
+This is the one module that decides what a sequence's `History` holds. Its functions take a whole
+cache, the list that `model.make_cache()` returns.
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ..errors import Error
 from ..ops.cursor import RING_SLACK
@@ -15,8 +21,45 @@ from .history import History
 from .images import Image
 from .layer import LayerCache
 from .listing import Cache
+from .step import Mark
+from .tokens import Tokens
 
-_FORMAT = "dsv4-mlx cache"
+
+class Update:
+    """One chunk's changes to a cache. They are made on `work`, a copy, until `commit`."""
+
+    def __init__(self, cache: Sequence[LayerCache], tokens: mx.array, salt: str) -> None:
+        batch, self._count = tokens.shape
+        self.work = [entry.__copy__() for entry in cache]
+        for entry in self.work:
+            entry.reserve(batch, self._count)
+        first = self.work[0]
+        self.lengths = [min(self._count, left) for left in first.unpadded or [self._count] * batch]
+        """How many of each batch row's tokens are real, and not padding."""
+        self.before = first.histories or (History(),) * batch
+        self.after = [
+            history.extended(tokens, row, self.lengths[row], salt)
+            for row, history in enumerate(self.before)
+        ]
+        self.marks = [
+            Mark(row, position, position - history.length)
+            for row, history in enumerate(self.before)
+            for position in history.snapshots_due(self.lengths[row])
+        ]
+
+    def finish(self) -> list[mx.array]:
+        """Once every layer has run: take the snapshots and move on. Gives all the new arrays."""
+        first, after = self.work[0], self.after
+        made = [snapshots.take(self.work, mark) for mark in self.marks]
+        for mark, snapshot in zip(self.marks, made, strict=True):
+            after[mark.row] = after[mark.row].with_snapshot(mark.position, snapshot)
+        _set_histories(self.work, after)
+        if first.unpadded:
+            first.unpadded = [max(left - self._count, 0) for left in first.unpadded]
+        for entry in self.work:
+            entry.marked = {}
+            made += entry.arrays.values()
+        return made
 
 
 def trim(cache: Sequence[LayerCache], n: int) -> int:
@@ -29,6 +72,15 @@ def trim(cache: Sequence[LayerCache], n: int) -> int:
     trimmed = cache[0].trim(n)
     histories_of(cache)
     return trimmed
+
+
+def trim_rows(cache: Sequence[LayerCache], counts: Sequence[int]) -> None:
+    """As `trim`, with a count for each sequence of a batch."""
+    histories = histories_of(cache)
+    if len(counts) != len(histories):
+        raise Error(f"The cache holds {len(histories)} sequences. Give one count for each.")
+    pairs = zip(histories, map(_count, counts), strict=True)
+    _set_histories(cache, [h.cut_to(max(h.length - n, 0)) if n else h for h, n in pairs])
 
 
 def recomputed_by_trim(cache: Sequence[LayerCache], n: int) -> int:
@@ -45,7 +97,7 @@ def rewind(cache: Sequence[LayerCache], keep: int) -> int:
     The caller then feeds the tokens from there on, in whatever chunks suit it. V4.1's snapshots do
     not hold its decoder's windows, so the next call still reads that decoder's tail again.
     """
-    history = _only(cache)
+    history = history_of(cache)
     position = history.start_for(min(_count(keep), history.length))
     trim(cache, history.length - position)
     return position
@@ -58,12 +110,12 @@ def fork(cache: Sequence[LayerCache]) -> list[LayerCache]:
 
 def tokens_of(cache: Sequence[LayerCache]) -> list[int]:
     """The token ids that the cache stands for."""
-    return _only(cache).tokens.read().tolist()
+    return history_of(cache).tokens.read().tolist()
 
 
 def attach_image(cache: Sequence[LayerCache], image: Image) -> None:
     """Say which image a span of tokens stands for, before the model reads them."""
-    history = _only(cache)
+    history = history_of(cache)
     if image.start < history.length:
         raise Error(
             f"The cache has read {history.length} tokens, so an image cannot start at "
@@ -74,47 +126,67 @@ def attach_image(cache: Sequence[LayerCache], image: Image) -> None:
             entry.reserve(1, 0)
     others = [other for other in history.images if other.start != image.start]
     images = tuple(sorted([*others, image], key=lambda each: each.start))
-    cache[0].histories = (history._replace(images=images),)
+    _set_histories(cache, [history._replace(images=images)])
+
+
+def set_images(cache: Sequence[LayerCache], images: Sequence[Image]) -> None:
+    """Make these the sequence's images. Those that it has already read must be among them."""
+    if (history := history_of(cache)).images:
+        _set_histories(cache, [history._replace(images=tuple(images))])
+    else:
+        for image in images:
+            attach_image(cache, image)
 
 
 def images_of(cache: Sequence[LayerCache]) -> tuple[Image, ...]:
     """The images that were attached, in order of position. A trim drops those that it passes."""
-    return _only(cache).images
+    return history_of(cache).images
 
 
-def to_arrays(cache: Sequence[LayerCache]) -> tuple[dict[str, mx.array], dict[str, str]]:
-    """The arrays and the metadata of a safetensors file that holds the cache."""
-    histories_of(cache)
-    arrays = {
-        f"{layer}.{name}": array
-        for layer, entry in enumerate(cache)
-        for name, array in entry.state.items()
-    }
-    return arrays, {"format": _FORMAT, "version": str(serialize.VERSION), "layers": str(len(cache))}
+def restore_snapshot(cache: Sequence[LayerCache], position: int) -> None:
+    """Take one sequence back to a snapshot, or to its start, to read the same tokens again."""
+    history = history_of(cache)
+    snapshots.restore_rings(cache, history.snapshots[position] if position else None, position)
+    earlier = history.cut_to(position)._replace(floor=position, images=history.images)
+    _set_histories(cache, [earlier])
 
 
-def from_arrays(arrays: Mapping[str, mx.array], metadata: Mapping[str, str]) -> list[LayerCache]:
-    """The cache that `to_arrays` was given. Other keys in `metadata` are ignored."""
-    if metadata.get("format") != _FORMAT:
-        raise Error(
-            "These arrays are not a cache from dsv4_mlx.cache.to_arrays. "
-            "For a file that mlx-lm saved, use its load_prompt_cache."
-        )
-    serialize.check_version(metadata.get("version"))
-    states: dict[str, dict[str, mx.array]] = {}
-    for key, array in arrays.items():
-        layer, _, name = key.partition(".")
-        states.setdefault(layer, {})[name] = array
-    layers = [str(layer) for layer in range(len(states))]
-    if not layers or set(layers) != set(states) or metadata.get("layers") != str(len(layers)):
-        raise serialize.damaged("it does not hold the layers that it says it does")
-    cache = Cache(LayerCache.from_state(states[layer]) for layer in layers)
-    if any(entry.offsets != cache[0].offsets for entry in cache):
-        raise serialize.damaged("its layers stand at different positions")
-    if cache[0].offset and not cache[0].histories:
-        raise serialize.damaged("it lacks its token ids")
+def restore_rings(
+    cache: Sequence[LayerCache], rings: Sequence[Mapping[str, mx.array]], floor: int
+) -> None:
+    """Give a trimmed sequence rings that were kept earlier, good for lengths from `floor` on."""
+    history = history_of(cache)
+    for entry, kept in zip(cache, rings, strict=True):
+        entry.arrays |= kept
+    _set_histories(cache, [history._replace(floor=floor, deferred=None)])
+
+
+def defer(cache: Sequence[LayerCache], work: Any) -> None:
+    """Set `History.deferred` of the cache's one sequence."""
+    _set_histories(cache, [history_of(cache)._replace(deferred=work)])
+
+
+def skip_ahead(cache: Sequence[LayerCache], length: int, batch: int = 1) -> None:
+    """Move an empty cache to `length` without reading, for benchmarks and dry runs."""
+    for entry in cache:
+        entry.reserve(batch, length)
+    _set_histories(cache, [History(length, length, Tokens(np.zeros(length, np.int32)))] * batch)
+
+
+def split(cache: Sequence[LayerCache]) -> list[list[LayerCache]]:
+    """A copy of each sequence of a batch, to be recomputed alone and then given to `rejoin`."""
     check_snapshots(cache)
-    return cache
+    if (batch := len(cache[0].histories)) > 1:
+        return [[entry.extract(row) for entry in cache] for row in range(batch)]
+    only = fork(cache)
+    only[0].unpadded = None
+    return [only]
+
+
+def rejoin(cache: Sequence[LayerCache], rows: Sequence[list[LayerCache]]) -> None:
+    merged = [LayerCache.merge(each) for each in zip(*rows, strict=True)] if rows[1:] else rows[0]
+    merged[0].unpadded = cache[0].unpadded
+    commit(cache, merged)
 
 
 def check_snapshots(cache: Sequence[LayerCache]) -> None:
@@ -133,7 +205,12 @@ def histories_of(cache: Sequence[LayerCache]) -> tuple[History, ...]:
         raise Error("This is not a cache of this package's models. Start from model.make_cache().")
     first = cache[0]
     if not first.histories:
-        first.histories = tuple(map(History.blank, first.offsets))
+        if first.offset:
+            raise Error(
+                "The first entry of this cache has no token ids. Keep the list whole and in "
+                "order, or start from model.make_cache()."
+            )
+        first.histories = (History(),) * len(first.offsets)
     offsets = [history.length for history in first.histories]
     for entry in cache:
         if entry.offsets == offsets:
@@ -160,7 +237,8 @@ def commit(cache: Sequence[LayerCache], updated: Sequence[LayerCache]) -> None:
         raise
 
 
-def _only(cache: Sequence[LayerCache]) -> History:
+def history_of(cache: Sequence[LayerCache]) -> History:
+    """That of the cache's one sequence."""
     histories = histories_of(cache) or (History(),)
     if len(histories) > 1:
         raise Error(
@@ -168,6 +246,13 @@ def _only(cache: Sequence[LayerCache]) -> History:
             "Take one out with [entry.extract(row) for entry in cache]."
         )
     return histories[0]
+
+
+def _set_histories(cache: Sequence[LayerCache], histories: Sequence[History]) -> None:
+    cache[0].histories = tuple(histories)
+    offsets = [history.length for history in histories]
+    for entry in cache:
+        entry.offsets = offsets
 
 
 def _count(value: int) -> int:

@@ -76,7 +76,7 @@ def write(contents: Contents) -> dict[str, mx.array]:
         "keys": layout.keys and _describe(layout.keys),
         "eps": layout.eps,
         "offsets": offsets,
-        "histories": [_outline(history) for history in histories],
+        "histories": [_describe_history(history) for history in histories],
     }
     if isinstance(layout, SharedLayout):
         header["shared"] = {"pooled": _describe(layout.pooled), "decoder": layout.decoder}
@@ -99,13 +99,13 @@ def _encoded(text: str) -> mx.array:
     return mx.array(np.frombuffer(text.encode(), np.uint8))
 
 
-def _outline(history: History) -> dict[str, Any]:
-    # Without its backlog the decoder's windows are of no use, as after a long trim.
-    floor = history.length + 1 if history.backlog else history.floor
+def _describe_history(history: History) -> dict[str, Any]:
+    # Deferred work is not saved, so the rings must then be recomputed, as after a long trim.
+    floor = history.length + 1 if history.deferred else history.floor
     outline = {
         "floor": floor,
         "snapshots": list(history.snapshots),
-        "alterations": history.alterations,
+        "alterations": history.salts,
     }
     images = [[image.start, image.span, *image.pixels.shape[:2]] for image in history.images]
     return outline | {"images": images} if images else outline
@@ -170,7 +170,7 @@ def _history(state: dict[str, mx.array], row: int, length: int, described: Any) 
     if any(at % max(ALL_RATIOS) for at in snapshots):
         raise ValueError("a snapshot lies inside a group")
     changes = tuple((_number(at, 0, length), str(text)) for at, text in described["alterations"])
-    if changes[:1] != History().alterations:
+    if changes[:1] != History().salts:
         raise ValueError("its record of steering has no start")
     images = tuple(_image(state, row, *sizes) for sizes in described.get("images", ()))
     return History(length, floor, Tokens(tokens), snapshots, changes, images)

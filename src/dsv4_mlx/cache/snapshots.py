@@ -37,16 +37,13 @@ def take(cache: Sequence[LayerCache], mark: Mark) -> mx.array:
     return mx.concatenate([mx.zeros(0, mx.uint8), *parts])
 
 
-def restore(cache: Sequence[LayerCache], position: int) -> None:
-    """Take one sequence back to a snapshot, or to its start, to read the same tokens again."""
-    (history,), start = cache[0].histories, 0
+def restore_rings(cache: Sequence[LayerCache], snapshot: mx.array | None, position: int) -> None:
+    """Put a snapshot of one sequence back into its rings. With none, they are emptied."""
+    start = 0
     for entry in cache:
-        entry.offsets = [position]
         for name, ring in entry.layout.rings.items():
-            count = entry.layout.in_snapshot(name) if position else 0
             part = mx.zeros((1, 0, *ring.shape), ring.dtype)
-            if count:
-                held = history.snapshots[position][start : (start := start + count * ring.nbytes)]
+            if snapshot is not None and (count := entry.layout.in_snapshot(name)):
+                held = snapshot[start : (start := start + count * ring.nbytes)]
                 part = held.view(ring.dtype).reshape(1, count, *ring.shape)
             entry.arrays[name] = rings.paste(part, [position], ring.slots)
-    cache[0].histories = (history.cut_to(position)._replace(floor=position, images=history.images),)

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..backend import Backend
 from ..config import ALL_RATIOS, ROPE_DIMS, Rope
+from ..hooks import Hooks
 from ..ops.cursor import make_cursor, positions
 from ..ops.rope import cos_sin_at
-from ..ops.shortlist import Candidates
 
-if TYPE_CHECKING:
-    from .layer import LayerCache
-
-Built = Callable[[int], None]
+OnLayer = Callable[[int], None]
 
 
 class Extent(NamedTuple):
-    """Bounds over the batch for one ratio. The host knows them, so they can size arrays."""
+    """Bounds over the batch for one compression ratio. The host knows them, so they size arrays."""
 
     closing: int
     """The most groups that any batch row completes in this chunk."""
@@ -39,57 +36,60 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Shared:
-    """In V4.1, the latest of what layers make for those above them."""
-
-    source: LayerCache | None = None
-    """Holds the compressed rows and their keys."""
-    indices: mx.array | None = None
-    blocks: Candidates | None = None
-
-
-@dataclass
 class Step:
     backend: Backend
     tokens: mx.array
     """`[batch, tokens]`."""
     cursor: mx.array
+    """Each batch row's offset and length, on the GPU. See `ops.cursor`."""
     extents: Mapping[int, Extent]
-    tables: dict[object, mx.array] = field(default_factory=dict)
-    """What the methods below have worked out so far."""
-    marks: Sequence[Mark] = ()
-    """Those that the rings will have forgotten by the end of the chunk."""
+    """By compression ratio."""
+    hooks: Hooks = field(default_factory=Hooks)
+    hidden_layers: tuple[int, ...] = ()
+    """The layers whose hidden states the caller wants as well as the last one's."""
     inputs: Mapping[str, mx.array] = field(default_factory=dict)
-    """What `Model.inputs` gave."""
-    shared: Shared = field(default_factory=Shared)
+    """What `Model.host_inputs` gave."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """Arrays that a model's layers leave for the layers above. Only that model reads them."""
+    tables: dict[object, mx.array] = field(default_factory=dict)
+    """RoPE tables and group numbers, computed once for all the layers."""
+    marks: Sequence[Mark] = ()
+    """The snapshots that must be cut on the way, as the rings will have lost them by the end."""
     ringless: bool = False
-    """Whether the windows hold nothing of use, so that attention stops at the chunk's start."""
-    built: Built = lambda number: None
-    """Told the number of each layer once its cache is up to date."""
+    """Whether the sliding windows are out of date, so that attention stops at the chunk's start."""
+    on_layer: OnLayer = lambda index: None
+    """Called with each layer's index once its cache is updated, to start the GPU on it."""
+    layer: int = 0
+    """The number of the layer that is running, which names its hook points."""
 
     @classmethod
     def at(
-        cls, backend: Backend, tokens: mx.array, offsets: Sequence[int], lengths: Sequence[int]
+        cls,
+        backend: Backend,
+        tokens: mx.array,
+        offsets: Sequence[int],
+        lengths: Sequence[int],
+        **options: Any,
     ) -> Step:
         """The step in which batch row b reads `lengths[b]` real tokens from `offsets[b]` on."""
-        return cls(backend, tokens, make_cursor(offsets, lengths), extents_of(offsets, lengths))
+        cursor, extents = make_cursor(offsets, lengths), extents_of(offsets, lengths)
+        return cls(backend, tokens, cursor, extents, **options)
 
-    def after(self, count: int) -> Step:
-        """The step for layers that make no rows, and that do without its first `count` tokens."""
-        source, indices, blocks = self.shared.source, self.shared.indices, self.shared.blocks
-        blocks = blocks and blocks._replace(numbers=blocks.numbers[:, count:])
-        return replace(
-            self,
-            tokens=self.tokens[:, count:],
-            cursor=self.cursor + mx.array([count, -count]),
-            tables={},
-            inputs={name: values[:, count:] for name, values in self.inputs.items()},
-            shared=Shared(source, None if indices is None else indices[:, count:], blocks),
-            ringless=True,
-        )
+    def hook(self, kind: str, value: mx.array) -> mx.array:
+        """A hook point: `value`, or what a hook has made of it."""
+        return self.hooks.apply(self.layer, kind, value)
+
+    def hooked(self, *kinds: str) -> bool:
+        """Whether any hook wants one of these, which may otherwise stay inside a fused kernel."""
+        return any(self.hooks.wants(self.layer, kind) for kind in kinds)
+
+    def show(self, kind: str, compute: Callable[[], mx.array]) -> None:
+        """A hook point for a value that the pass does not go on from. It is computed if wanted."""
+        if self.hooked(kind):
+            self.hook(kind, compute())
 
     def cos_sin(self, rope: Rope) -> mx.array:
-        """The rotary table at each token."""
+        """RoPE's cosines and sines at each token."""
         if rope not in self.tables:
             batch, tokens = self.tokens.shape
             self.tables[rope] = cos_sin_at(rope, positions(self.cursor, batch, 0, tokens))
@@ -109,7 +109,7 @@ class Step:
         return self.tables["batch"]
 
     def group_cos_sin(self, rope: Rope, ratio: int) -> mx.array:
-        """The rotary table at the first position of each of those groups."""
+        """RoPE's cosines and sines at the first position of each of those groups."""
         if not self.extents[ratio].closing:
             return mx.zeros((self.tokens.shape[0], 0, ROPE_DIMS))
         if (rope, ratio) not in self.tables:

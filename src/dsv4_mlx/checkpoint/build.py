@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
-from ..cache import LayerCache, Step
-from ..config import Config
 from ..errors import Error
-from ..models import Model, Model41, model_class
+from ..models import Model
+from ..models.registry import make_model
 from ..progress import byte_bar
 from .checkpoint import Checkpoint
 from .engram import open_ngrams
@@ -20,35 +17,6 @@ from .slots import slots_of
 from .tensors import Reader, from_arrays, from_disk
 
 _LARGE = 64 << 20
-
-
-class LazyModel(Model):
-    """What `lazy=True` gives. Whatever needs the tensors' values happens at its first call."""
-
-    pending: Callable[[], None] | None = None
-
-    def read(
-        self, tokens: mx.array, cache: list[LayerCache] | None = None
-    ) -> tuple[mx.array, mx.array]:
-        self._finish()
-        return super().read(tokens, cache)
-
-    def catch_up(self, cache: list[LayerCache]) -> mx.array | None:
-        self._finish()
-        return super().catch_up(cache)
-
-    def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
-        self._finish()
-        return super().forward(step, cache)
-
-    def _finish(self) -> None:
-        if self.pending is not None:
-            self.pending()
-            self.pending = None
-
-
-class LazyModel41(LazyModel, Model41):
-    pass
 
 
 def activation_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
@@ -61,33 +29,25 @@ def activation_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
     return mx.bfloat16 if name == "bfloat16" else mx.float32
 
 
-def with_draft_ratio(config: Config) -> Config:
-    """Some converters cut `compress_ratios` to the trunk. A draft layer's is always 0."""
-    if len(config.compress_ratios) > config.num_hidden_layers:
-        return config
-    return replace(config, compress_ratios=(*config.compress_ratios, 0))
-
-
-def skeleton(
-    checkpoint: Checkpoint, lazy: bool = False, **options: Any
-) -> tuple[Model, list[Entry]]:
+def skeleton(checkpoint: Checkpoint, **options: Any) -> tuple[Model, list[Entry]]:
     """A model of placeholders and what is to fill it, with every name, type and shape checked."""
-    mtp = has_mtp(checkpoint.groups)
-    config = with_draft_ratio(checkpoint.config) if mtp else checkpoint.config
-    kind = model_class(config)
-    if lazy:
-        kind = LazyModel41 if kind is Model41 else LazyModel
-    model = kind(config, mtp=mtp, **options)
+    model = make_model(checkpoint.config, mtp=has_mtp(checkpoint.groups), **options)
     try:
-        return model, match(checkpoint.groups, slots_of(model), config)
+        return model, match(checkpoint.groups, slots_of(model), model.config)
     except Error as error:
         raise Error(f"{checkpoint}: {error}") from None
 
 
-def attach_tables(model: Model, checkpoint: Checkpoint) -> None:
-    """Give a V4.1 model its Engram tables. The files must be on this machine."""
+def attach_tables(model: Model, checkpoint: Checkpoint, *, check: bool = False) -> None:
+    """Give a model the Engram tables of its checkpoint, if it has any, from local files.
+
+    With `check`, a tokenizer that does not suit them is refused now, and not at the first call.
+    """
     folder, config = checkpoint.folder, checkpoint.config
-    model.ngrams = open_ngrams(folder, checkpoint.metadata, config, checkpoint.tables)
+    if ngrams := open_ngrams(folder, checkpoint.metadata, config, checkpoint.tables):
+        model.ngrams = ngrams
+        if check:
+            _ = ngrams.classes
 
 
 def require_now(condition: mx.array, message: str) -> None:
@@ -114,7 +74,7 @@ def fill(model: Model, entries: list[Entry], checkpoint: Checkpoint) -> None:
 
 
 def fill_lazily(model: Model, entries: list[Entry], checkpoint: Checkpoint) -> None:
-    """Give a `LazyModel` its final modules without reading a weight."""
+    """Give a model its final modules, and leave reading the weights to its first call."""
     if checkpoint.gguf is not None:
         # MLX can defer reads only from its own formats, so these planes are stand-ins.
         for entry in entries:

@@ -11,6 +11,7 @@ from typing import Any
 from ..config import Config
 from ..config.v41 import Config41
 from ..errors import Error
+from ..models import registry
 from . import gguf_model, shards
 from .engram import Tables, take_tables
 from .folder import Folder
@@ -109,6 +110,6 @@ def config_from(values: dict[str, Any], label: str) -> Config:
             "Use DeepSeek's release, which has 4-bit experts too."
         )
     try:
-        return Config.from_dict(values)
+        return registry.read_config(values)
     except Error as error:
         raise Error(f"{label}: {error}") from None

@@ -11,11 +11,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..config import Config
-from ..config.v41 import Config41
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter, draft_plan
-from ..models.dspark import DSpark, DSpark41, Settings
+from ..models.dspark import DSpark, Settings
+from ..models.registry import variant_for
 from ..models.v4.mtp import MTP
 from . import build, memory
 from .checkpoint import Checkpoint
@@ -104,10 +104,9 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
 
 
 def _dspark(metadata: Mapping[str, Any], config: Config, stages: int) -> DSpark:
-    if isinstance(config, Config41):
-        settings = _settings({**metadata, **metadata.get("text_config", {})}, config, first=1)
-        return DSpark41(config, settings, stages)
-    return DSpark(config, _settings(metadata, config, first=0), stages)
+    kind = variant_for(config).dspark
+    metadata = {**metadata, **(metadata.get("text_config") or {})}
+    return kind(config, _settings(metadata, config, first=kind.reads_below), stages)
 
 
 def _settings(metadata: Mapping[str, Any], config: Config, first: int) -> Settings:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..config import ROPE_DIMS, Config
 from ..errors import Error
+from ..models.registry import read_config
 from .engram import GGUF_KEYS
 from .folder import Folder, parse_json, parts_of
 from .gguf_file import Header, read_header
@@ -177,7 +178,7 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
 
 def _checked(values: dict[str, Any], header: Header) -> Config:
     try:
-        return Config.from_dict(values)
+        return read_config(values)
     except Error as error:
         raise Error(f"{header.label}: {error}") from None
 

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import mlx.core as mx
 
-from ..cache import LayerCache, Step
+from ..backend.residency import wire_memory
+from ..cache import Step
 from ..cache.history import History
-from ..layers.block import Block
-from ..layers.linear import project
 from ..models import Model
-from ..ops.hyper_mix import Streams
+from ..models.v4.model import Block
 from ..ops.index_scores import KEY_BLOCK
 from ..progress import bar
+from ..runner.protocol import Carry
 from .build import require_now
 from .matching import Entry
 from .tensors import Reader
@@ -29,38 +29,38 @@ class Layerwise:
         self._model, self._entries, self._read = model, entries, read
         model.eval()
 
-    def streams(
+    def run(
         self,
         windows: Sequence[Sequence[int]],
         title: str,
         watch: Watch = lambda *_: nullcontext(),
-    ) -> list[Streams]:
-        """What the last layer gives for each window, read from position 0."""
-        model = self._model
+    ) -> list[tuple[Step, Carry]]:
+        """Each window, read from position 0, through all but the head."""
+        wire_memory()
+        model, cache = self._model, self._model.make_cache()
         steps = [Step.at(model.backend, mx.array([w], mx.int32), [0], [len(w)]) for w in windows]
         for step in steps:
-            step.inputs = model.inputs(step.tokens, [History()])
+            step.inputs = model.host_inputs(step.tokens, [History()])
         with self._loaded("embed"):
-            states = [model.embedded(step) for step in steps]
-            mx.eval(states)
+            carries = [model.forward(step, cache, None, range(0), head=False) for step in steps]
+            mx.eval(carries)
         with bar(title, len(model.layers) * len(windows), " passes") as progress:
-            for number, layer in enumerate(model.layers):
-                with self._loaded(f"layers.{number}."), watch(number, layer):
+            for index, layer in enumerate(model.layers):
+                with self._loaded(f"layers.{index}."), watch(index, layer):
                     for n, step in enumerate(steps):
-                        cache = LayerCache(model.layout(layer))
-                        cache.reserve(1, step.tokens.size, growth=4 * KEY_BLOCK)
-                        states[n] = layer(states[n], step, cache)
-                        mx.eval(states[n])
+                        cache, span = model.make_cache(), range(index, index + 1)
+                        cache[index].reserve(1, step.tokens.size, growth=4 * KEY_BLOCK)
+                        carries[n] = model.forward(step, cache, carries[n], span, head=False)
+                        mx.eval(carries[n])
                         progress.update()
-        return states
+        return list(zip(steps, carries, strict=True))
 
     def logits(self, windows: Sequence[Sequence[int]], title: str) -> Iterator[mx.array]:
         """`[1, tokens, vocabulary]` for each window."""
-        model, states = self._model, self.streams(windows, title)
+        passes = self.run(windows, title)
         with self._loaded("hc_head.", "norm", "head"):
-            for streams in states:
-                x = model.hc_head(streams, model.norm, model.backend)[1]
-                yield project(model.backend, x, precise=[model.head])[0]
+            for step, carry in passes:
+                yield self._model.forward(step, [], carry, range(0)).logits
 
     @contextmanager
     def _loaded(self, *prefixes: str) -> Iterator[None]:

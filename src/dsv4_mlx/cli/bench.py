@@ -12,7 +12,6 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
-from mlx_lm.generate import wired_limit
 
 import dsv4_mlx
 
@@ -80,8 +79,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"{report['device']}, {report['backend']} backend, tokens a second")
     print(f"{'context':>9}{'prefill':>10}{'decode':>9}{'cache GB':>10}{'peak GB':>9}")
     for context in args.contexts:
-        with wired_limit(model):
-            row = measure(model, context, prefill=not args.decode_only)
+        row = measure(model, context, prefill=not args.decode_only)
         print(
             f"{context:>9}{row['prefill_tps'] or '-':>10}{row['decode_tps']:>9}"
             f"{row['cache_bytes'] / 1e9:>10.2f}{row['peak_bytes'] / 1e9:>9.2f}",

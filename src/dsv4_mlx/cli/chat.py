@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..backend.residency import KeepAlive
 from ..engine.reply import Piece
 from ..engine.session import Session
 from ..errors import Error
@@ -65,11 +66,13 @@ def run(args: argparse.Namespace) -> None:
         # Flags outrank what was saved.
         given = {"enable_thinking": args.thinking, "reasoning_effort": args.reasoning_effort}
         chat.options |= {name: value for name, value in given.items() if value is not None}
+    chat.session._warm_up()
+    keep_alive = KeepAlive(chat.session.model.backend)
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` editing and history.
         _note("Type /help for commands.")
-    for line in _inputs(interactive):
+    for line in _inputs(interactive, keep_alive):
         if line.strip() in ("/quit", "/exit"):
             break
         try:
@@ -228,9 +231,10 @@ def _interruptible() -> Iterator[Callable[[], None]]:
         signal.signal(signal.SIGINT, before)
 
 
-def _inputs(interactive: bool) -> Iterator[str]:
+def _inputs(interactive: bool, keep_alive: KeepAlive) -> Iterator[str]:
     def read(prompt: str) -> str:
-        line = input(prompt if interactive else "")
+        with keep_alive.waiting():
+            line = input(prompt if interactive else "")
         # Python lets bytes that are not UTF-8 through in some locales, as lone surrogates.
         return line.encode(errors="surrogateescape").decode("utf-8-sig").removesuffix("\r")
 

@@ -11,7 +11,7 @@ from typing import Any
 import dsv4_mlx
 
 from ..backend import BACKENDS
-from ..models.v41.early_exit import EARLY_EXITS
+from ..models.base import EARLY_EXITS
 
 DEMO_NOTICE = (
     "This is the built-in demo model, a toy trained on a few old novels. For the real one, pass "

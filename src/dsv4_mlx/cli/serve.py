@@ -11,6 +11,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import PurePath
 
+from ..backend.residency import KeepAlive
 from ..errors import Error
 from ..text import releases
 from .chat_options import add_chat_options, chat_options, reply_length
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
             warnings.warn(f"Anyone who reaches {host} can call. Set {_KEY_VARIABLE}.", stacklevel=1)
         session = session_from(args)
         chat = chat_options(args, session.tokenizer)
+        session._warm_up()
         longest = session.model.config.max_position_embeddings
         settings = Settings(
             name=PurePath(args.model or "dsv4-demo").name or "dsv4",
@@ -78,4 +80,4 @@ def run(args: argparse.Namespace) -> None:
                 signal.signal(signal_number, stop)
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             print(f"Serving {settings.name} ({chat['release']} format) at {url}", file=sys.stderr)
-            worker.run()
+            worker.run(idle=KeepAlive(session.model.backend).tick)

@@ -64,4 +64,5 @@ def apply_steering(model: Any, files: list[tuple[str, dict[str, float]]]) -> Non
     from ..explore.steering import Steering
 
     for path, scales in files:
-        Steering(unit_directions(model, path), scales).apply_to(model)
+        if (steering := Steering(unit_directions(model, path), scales)).acts:
+            model.hooks = model.hooks.plus(steering)

@@ -6,26 +6,27 @@ Every rank makes the same calls with the same tokens, and gets the same logits.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from ..backend import Backend
 from ..cache import LayerCache, Step
 from ..checkpoint.matching import Entry, Groups, match
 from ..checkpoint.slots import slots_of
 from ..config import LayerPlan
 from ..errors import Error
 from ..formats.matrix import Matrix
-from ..layers.attention import Attention
-from ..layers.block import Block
-from ..layers.experts import MoE
+from ..hooks import Hooks
 from ..layers.linear import matrix_of, module_for
-from ..models import Model, Model41
+from ..models import Model
+from ..models.registry import variant_for
 from ..ops.hyper_mix import Streams
-from ..runner.runner import Driver
+from ..runner.protocol import Carry, Output, Runnable
+from ..runner.runner import Runner
 
 Group = mx.distributed.Group
 
@@ -74,7 +75,7 @@ def shard(model: Model, group: Group) -> None:
     size = group.size()
     if size == 1:
         return
-    _check_version(model)
+    _check_variant(model)
     if model.config.o_groups % size:
         raise Error(
             f"Tensor parallelism needs the number of ranks ({size}) to divide o_groups "
@@ -92,9 +93,8 @@ def shard(model: Model, group: Group) -> None:
             owner[name] = _share_of(owner[name], name, axis, group)
         attn.attn_sink = mx.contiguous(mx.split(attn.attn_sink, size)[group.rank()])
         attn.groups //= size
-        attn.__class__, ffn.__class__ = _ShardedAttention, _ShardedMoE
-        attn.ranks = ffn.ranks = group
-    _distribute(model)
+        layer.sharding_group = group
+    _distribute(model, _Lockstep())
 
 
 def _share_of(module: nn.Module, name: str, axis: int, group: Group) -> nn.Module:
@@ -112,16 +112,6 @@ def _share_of(module: nn.Module, name: str, axis: int, group: Group) -> nn.Modul
     return module_for(Matrix(matrix.format, tuple(planes)), kind).eval()
 
 
-class _ShardedAttention(Attention):
-    def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
-        return mx.distributed.all_sum(super().__call__(x, step, cache), group=self.ranks)
-
-
-class _ShardedMoE(MoE):
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
-        return mx.distributed.all_sum(super().__call__(x, step), group=self.ranks)
-
-
 class Trunk:
     """What mlx-lm expects to find at `model.model`."""
 
@@ -132,12 +122,12 @@ class Trunk:
         return iter(self._model)
 
     @property
-    def layers(self) -> list[Block]:
+    def layers(self) -> list[nn.Module]:
         return self._model.layers
 
     @property
     def start_idx(self) -> int:
-        return getattr(self._model, "first_layer", 0)
+        return self._model.first_layer
 
     @property
     def end_idx(self) -> int:
@@ -148,34 +138,13 @@ class Trunk:
         model, size, count = self._model, group.size(), len(self.layers)
         if size == 1:
             return
-        _check_version(model)
+        _check_variant(model)
         if size > count:
             raise Error(f"A pipeline of {count} layers takes at most {count} ranks, not {size}.")
         stage = size - 1 - group.rank()
         model.first_layer = count * stage // size
-        model.layers = layers = model.layers[model.first_layer : count * (stage + 1) // size]
-        for layer in layers:
-            if not isinstance(layer, Absent):
-                layer.__class__, layer.ranks = _StagedBlock, group
-                layer.receives, layer.sends = stage > 0 and layer is layers[0], layer is layers[-1]
-        _distribute(model)
-
-
-class _StagedBlock(Block):
-    def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
-        group, rank = self.ranks, self.ranks.rank()
-        if self.receives:
-            words = mx.distributed.recv_like(_pack(streams), rank + 1, group=group)
-            streams = _unpack(words, streams)
-        streams = super().__call__(streams, step, cache)
-        if not self.sends:
-            return streams
-        words = _pack(streams)
-        if rank:
-            sent = mx.distributed.send(words, rank - 1, group=group)
-            words = mx.depends(mx.zeros_like(words), sent)
-        # Adding the other ranks' zeros hands the last stage's streams to all.
-        return _unpack(mx.distributed.all_sum(words, group=group), streams)
+        model.layers = model.layers[model.first_layer : count * (stage + 1) // size]
+        _distribute(model, _Pipeline(group))
 
 
 def _pack(streams: Streams) -> mx.array:
@@ -189,33 +158,81 @@ def _unpack(words: mx.array, like: Streams) -> Streams:
     return Streams(*(part.view(other.dtype).reshape(other.shape) for part, other in parts))
 
 
-class _Lockstep(Driver):
+class _Lockstep(Runner):
     """Starts each pass at once. Left lazy, ranks could exchange two passes in different orders,
     or one of them could skip an exchange that its own cache does not depend on.
     """
 
-    def feed(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache] | None
-    ) -> tuple[mx.array, mx.array]:
+    def read(
+        self,
+        model: Runnable,
+        tokens: mx.array,
+        cache: list[LayerCache] | None,
+        hidden_layers: tuple[int, ...],
+    ) -> Output:
         if model.training:
             raise Error(
                 "A sharded model cannot be trained. Call model.eval(), or train on whole copies."
             )
-        return super().feed(model, tokens, model.make_cache() if cache is None else cache)
+        cache = model.make_cache() if cache is None else cache
+        return super().read(model, tokens, cache, hidden_layers)
 
-    def _chunk(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache], early: bool
-    ) -> tuple[mx.array, mx.array]:
-        logits, features = super()._chunk(model, tokens, cache, early)
-        mx.async_eval(features)
-        return logits, features
-
-
-def _check_version(model: Model) -> None:
-    if isinstance(model, Model41):
-        raise Error("V4.1 cannot be split over machines. Run it on one, from a smaller checkpoint.")
+    def _chunk(self, *args: Any) -> Output:
+        output = super()._chunk(*args)
+        mx.async_eval(output.hidden)
+        return output
 
 
-def _distribute(model: Model) -> None:
+class _Pipeline(_Lockstep):
+    """Runs this rank's layers between a receive and a send.
+
+    Each exchange is evaluated by itself, with nothing else queued. Otherwise a command buffer would
+    wait on the GPU for another machine, and macOS kills one that takes more than a few seconds.
+    """
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
+        return _Pipeline(self._group)
+
+    def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
+        return False
+
+    def _forward(self, model: Runnable, step: Step, cache: list[LayerCache]) -> Output:
+        group, rank = self._group, self._group.rank()
+        for layer in model.layers:
+            if isinstance(layer, Absent):
+                raise Error(layer.problem)  # Before this rank starts to wait for another.
+        streams = model.forward(step, cache, layers=range(0), head=False).streams
+        if rank < group.size() - 1:
+            received = _alone(mx.distributed.recv_like, _pack(streams), rank + 1, group=group)
+            streams = _unpack(received, streams)
+        words = _pack(model.forward(step, cache, Carry(streams), head=False).streams)
+        if rank:
+            words = mx.zeros_like(_alone(mx.distributed.send, words, rank - 1, group=group))
+        # Adding the other ranks' zeros hands the last stage's streams to all.
+        streams = _unpack(_alone(mx.distributed.all_sum, words, group=group), streams)
+        return model.forward(step, cache, Carry(streams), range(0)).output()
+
+
+def _alone(
+    exchange: Callable[..., mx.array], words: mx.array, *args: int, group: Group
+) -> mx.array:
+    mx.eval(words)
+    mx.eval(result := exchange(words, *args, group=group))
+    return result
+
+
+def _check_variant(model: Model) -> None:
+    if not (variant := variant_for(model.config)).shards:
+        raise Error(
+            f"{variant.name} cannot be split over machines. "
+            "Run it on one, from a smaller checkpoint."
+        )
+
+
+def _distribute(model: Model, runner: Runner) -> None:
     # A drafter would be a whole layer on every rank, and mlx-lm never calls it.
-    model.mtp, model._driver = [], _Lockstep()
+    model.mtp, model.runner = [], runner

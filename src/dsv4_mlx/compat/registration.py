@@ -1,50 +1,52 @@
-"""Our model as mlx-lm looks for it. `register` makes this `mlx_lm.models.deepseek_v4`."""
+"""Our models as mlx-lm looks for them: a module `mlx_lm.models.<model_type>` for each variant."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx_lm.models.cache
 from mlx.utils import tree_flatten
 
-from .. import models
 from ..backend import open_backend
 from ..cache import LayerCache
-from ..checkpoint import build
-from ..checkpoint.checkpoint import config_from
+from ..checkpoint import build, drafters
+from ..checkpoint.checkpoint import Checkpoint, config_from, open_checkpoint
+from ..checkpoint.folder import Folder
 from ..checkpoint.matching import Groups, group, has_mtp
 from ..checkpoint.tensors import Tensor, from_arrays
 from ..config import Config
-from ..config.v41 import Config41
 from ..errors import Error
 from ..formats.matrix import TYPE_NAMES
-from ..models.v4.mtp import MTP
+from ..models import registry
 from ..text import releases, template
 from . import distributed
 
-MODEL_TYPE = "deepseek_v4"
 TOKENIZER_DEFAULTS = template.tokenizer_defaults(releases.PREVIEW)
 
 
 def register() -> None:
     """Make `mlx_lm.load`, and the tools built on it, construct this package's models."""
-    from . import registration_v41
-
-    modules = {MODEL_TYPE: sys.modules[__name__], Config41.model_type: registration_v41}
-    for name, module in modules.items():
-        sys.modules[f"mlx_lm.models.{name}"] = module
+    for name, module in _MODULES.items():
+        sys.modules[module.__name__] = module
         setattr(mlx_lm.models, name, module)
     # `load_prompt_cache` looks a saved entry's class up there, by name.
     mlx_lm.models.cache.LayerCache = LayerCache
     template.install()
 
 
-class ModelArgs:
-    @staticmethod
-    def from_dict(values: dict[str, Any]) -> Config:
+class ModelArgs(NamedTuple):
+    config: Config
+    checkpoint: Checkpoint | None
+    """For a variant that reads its files as it runs."""
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> ModelArgs:
         config = config_from(values, "config.json")
         # mlx-lm reads these just after it builds the model, and has no other way to be told.
         TOKENIZER_DEFAULTS.update(template.tokenizer_defaults(releases.detect(values)))
@@ -52,42 +54,72 @@ class ModelArgs:
         # same dict afterwards, and would try to quantise again each module that it lists.
         if isinstance(listed := values.get("quantization"), dict):
             values["quantization"] = {k: v for k, v in listed.items() if not isinstance(v, dict)}
-        return config
+        if not (variant := registry.variant_for(config)).reads_files:
+            return cls(config, None)
+        checkpoint = open_checkpoint(Folder(_folder_being_loaded(variant.name)))
+        return cls(checkpoint.config, checkpoint)
 
 
-class Model(models.Model):
-    def __init__(self, args: Config) -> None:
-        super().__init__(args, dtype=build.activation_dtype(None), backend=open_backend())
-        self.args, self.model_type = args, args.model_type
+def _folder_being_loaded(name: str) -> Path:
+    """mlx-lm hands a model only its files' contents, so this looks into its `load_model`."""
+    path = inspect.stack(0)[2].frame.f_locals.get("model_path")
+    if not isinstance(path, Path):
+        raise Error(f"{name} needs its checkpoint's folder for Engram. Use dsv4_mlx.load.")
+    return path
 
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+
+class MlxLmInterface:
+    """What mlx-lm's loader and tools ask of a model, beyond calling it. It is mixed into ours."""
+
+    def __init__(self: Any, args: ModelArgs) -> None:
+        kind, dtype = registry.variant_for(args.config).model, build.activation_dtype(None)
+        kind.__init__(self, args.config, dtype=dtype, backend=open_backend())
+        self.args, self.model_type, self._paths = args.config, args.config.model_type, None
+        if (checkpoint := args.checkpoint) is not None:
+            build.attach_tables(self, checkpoint)
+            self.load_drafter = drafters.unloaded(checkpoint)
+            self._paths = frozenset(checkpoint.groups)
+
+    def sanitize(self: Any, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Take on the modules that `weights` need, and return those under our own names."""
-        groups = self.groups_of(weights)
+        groups = _groups_of(weights)
+        if self._paths is not None:
+            groups = {path: held for path, held in groups.items() if path in self._paths}
         if has_mtp(groups):
-            config = self.config = build.with_draft_ratio(self.config)
-            self.mtp = [MTP(config, config.plan(config.num_hidden_layers))]
+            registry.add_mtp(self)
         read = from_arrays(weights)
         for entry in distributed.match_present(self, groups):
             entry.slot.fill(entry.read(read, build.require_now))
         return dict(tree_flatten(self.parameters()))
 
-    def groups_of(self, weights: dict[str, mx.array]) -> Groups:
-        for name, array in weights.items():
-            if array.dtype not in TYPE_NAMES:
-                raise Error(f"{name} has type {array.dtype}. Convert it to float32 or bfloat16.")
-        return group(
-            Tensor(name, TYPE_NAMES[array.dtype], array.shape, array.nbytes)
-            for name, array in weights.items()
-        )
-
-    def shard(self, group: mx.distributed.Group | None = None) -> None:
+    def shard(self: Any, group: mx.distributed.Group | None = None) -> None:
         distributed.shard(self, group or mx.distributed.init())
 
     @property
-    def model(self) -> distributed.Trunk:
+    def model(self: Any) -> distributed.Trunk:
         return distributed.Trunk(self)
 
     @property
     def cast_predicate(self) -> Callable[[str], bool]:
         """Which parameters `mlx_lm.convert` may cast: only the weights of matrices."""
         return lambda path: path.endswith(".weight") and not path.endswith("norm.weight")
+
+
+def _groups_of(weights: dict[str, mx.array]) -> Groups:
+    for name, array in weights.items():
+        if array.dtype not in TYPE_NAMES:
+            raise Error(f"{name} has type {array.dtype}. Convert it to float32 or bfloat16.")
+    return group(
+        Tensor(name, TYPE_NAMES[array.dtype], array.shape, array.nbytes)
+        for name, array in weights.items()
+    )
+
+
+def _module_for(model_type: str, variant: registry.Variant) -> ModuleType:
+    module = ModuleType(f"mlx_lm.models.{model_type}")
+    model = type("Model", (MlxLmInterface, variant.model), {"__module__": module.__name__})
+    vars(module).update(Model=model, ModelArgs=ModelArgs, TOKENIZER_DEFAULTS=TOKENIZER_DEFAULTS)
+    return module
+
+
+_MODULES = {name: _module_for(name, variant) for name, variant in registry.VARIANTS.items()}

@@ -79,18 +79,18 @@ class LayerPlan:
     compresses: bool = False
     """Whether it makes compressed rows. If not, it reads the latest that a layer below made."""
     indexed: bool = False
-    """Whether it picks rows. If not, it follows the latest picks among its rows, if any."""
+    """Whether it has an indexer. If not, it reuses the latest top-k over its rows, if any."""
     shortlists: bool = False
-    """Whether it also keeps the best blocks of rows, to which later indexers are held."""
+    """Whether it also keeps the best blocks of rows, as candidates for the later indexers."""
     decoder: bool = False
-    """Whether it lies where a prompt's early tokens need not go."""
+    """Whether it is a cross-decoder layer, which prefill skips for all but a prompt's tail."""
     lagged: bool = False
     """Whether each sublayer reads the streams with weights that the one before derived."""
     engram: bool = False
 
     @property
     def sparse(self) -> bool:
-        """Whether it attends to picked rows, and not to all."""
+        """Whether it attends to the top-k compressed rows, and not to all."""
         return self.indexed or (self.ratio > 0 and not self.compresses)
 
     @property
@@ -144,18 +144,6 @@ class Config:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Config:
         """Read the contents of a config.json. Keys that do not bear on the maths are ignored."""
-        from .v41 import Config41
-
-        kinds = (Config, Config41)
-        named = values.get("model_type", cls.model_type)
-        for kind in kinds:
-            if kind.model_type == named:
-                return kind._read(values)
-        known = " and ".join(repr(kind.model_type) for kind in kinds)
-        raise refusal("model_type", named, f"only {known} are supported")
-
-    @classmethod
-    def _read(cls, values: Mapping[str, Any]) -> Config:
         for key, wanted in _FIXED.items():
             if values.get(key, wanted) != wanted:
                 raise refusal(key, values[key], f"only {wanted!r} is supported")

@@ -110,7 +110,7 @@ class Config41(Config):
     rms_norm_eps: float = 1e-20
 
     @classmethod
-    def _read(cls, values: Mapping[str, Any]) -> Config:
+    def from_dict(cls, values: Mapping[str, Any]) -> Config:
         text, vision = (_section(values, key) for key in ("text_config", "vision_config"))
         flat = {**values, **text, "engram": None, "vision": None}
         if flat.get("engram_layer_ids"):
@@ -120,7 +120,7 @@ class Config41(Config):
             flat["vision"] = read_record(VisionConfig, named, "vision_config.")
         if flat.get("candidate_source_layer_id") == -1:
             del flat["candidate_source_layer_id"]
-        return super()._read(flat)
+        return super().from_dict(flat)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,9 +14,9 @@ from ..checkpoint.layerwise import Layerwise
 from ..checkpoint.matching import Entry
 from ..checkpoint.tensors import Reader
 from ..errors import Error
-from ..layers.block import Block
 from ..layers.linear import project_experts
 from ..models import Model
+from ..models.v4.model import Block
 from .quantize import RUN
 
 _PRIOR_TOKENS = 32
@@ -87,4 +87,4 @@ def measure(
                 )
             report(f"layers.{number}.ffn.experts.{name}", moments)
 
-    Layerwise(model, entries, read).streams(windows, "Calibrating", watch)
+    Layerwise(model, entries, read).run(windows, "Calibrating", watch)

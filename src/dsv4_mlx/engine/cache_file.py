@@ -1,6 +1,7 @@
-"""A timeline as one safetensors file. docs/sessions.md describes the format.
+"""A cached sequence as one safetensors file. docs/sessions.md describes the format.
 
-Files outlive the code that wrote them: any change here needs a new `VERSION`.
+Files outlive the code that wrote them: any change here needs a new `VERSION`. In the file, the
+prompt's checkpoint is called `bookmark`, recent hidden states `trail`, and the salts `alterations`.
 """
 
 from __future__ import annotations
@@ -34,22 +35,22 @@ _MAX_HEADER = 1 << 24
 _BLOCK = 1 << 20
 
 
-def write(path: Path, timeline: CachedSequence, fingerprint: str) -> None:
+def write(path: Path, sequence: CachedSequence, fingerprint: str) -> None:
     """Replace `path` in one step, with a file that only its owner can read."""
-    arrays, metadata = caches.to_arrays(timeline.cache)
-    outline, mark = timeline.outline(), timeline.bookmark
-    arrays["session.tokens"] = mx.array(outline.tokens)
-    trails = {"trail": timeline.trail.cut_to(timeline.length)}
+    arrays, metadata = caches.to_arrays(sequence.cache)
+    prefix_key, mark = sequence.prefix_key(), sequence.checkpoint
+    arrays["session.tokens"] = mx.array(prefix_key.tokens)
+    recents = {"trail": sequence.recent.cut_to(sequence.length)}
     if mark:
-        trails["bookmark.trail"] = mark.trail.cut_to(mark.length)
+        recents["bookmark.trail"] = mark.recent.cut_to(mark.length)
         for layer, rings in enumerate(mark.rings):
             arrays |= {f"session.bookmark.{layer}.{name}": ring for name, ring in rings.items()}
-    arrays |= {f"session.{name}": t.since(t.start) for name, t in trails.items() if t.parts}
+    arrays |= {f"session.{name}": t.since(t.start) for name, t in recents.items() if t.parts}
     metadata |= {
         "session": VERSION,
         "fingerprint": fingerprint,
-        "spans": json.dumps(outline.spans),
-        "alterations": json.dumps(outline.alterations),
+        "spans": json.dumps(prefix_key.spans),
+        "alterations": json.dumps(prefix_key.salts),
         "bookmark": json.dumps(mark and [mark.floor, mark.length]),
         "checksum": _BLANK,
     }
@@ -68,7 +69,7 @@ def write(path: Path, timeline: CachedSequence, fingerprint: str) -> None:
 
 
 def peek(path: Path) -> tuple[PrefixKey, str]:
-    """The outline and the fingerprint that a file claims. Only `read` checks them."""
+    """The prefix key and the fingerprint that a file claims. Only `read` checks them."""
     with _parsing(), safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
         _check_version(metadata)
@@ -79,7 +80,7 @@ def peek(path: Path) -> tuple[PrefixKey, str]:
 
 
 def read(path: Path, fingerprint: str) -> CachedSequence:
-    """The timeline in a file, if it is whole and the model of `fingerprint` made it."""
+    """The sequence in a file, if it is whole and the model of `fingerprint` made it."""
     # One handle throughout, so that what is loaded is what was checked.
     with open(path, "rb") as file, _parsing():
         _, claimed, checksum = _checksums(file)
@@ -96,8 +97,8 @@ def read(path: Path, fingerprint: str) -> CachedSequence:
         mx.eval(ours)
         cache = caches.from_arrays(arrays, metadata)
         mark = json.loads(metadata["bookmark"])
-        trail = _trail(ours.get("session.trail"), cache[0].offset)
-        return CachedSequence(cache, trail, mark and _bookmark(ours, cache, *mark))
+        recent = _recent_hidden(ours.get("session.trail"), cache[0].offset)
+        return CachedSequence(cache, (), recent, mark and _checkpoint(ours, cache, *mark))
 
 
 def foreign() -> Error:
@@ -107,24 +108,24 @@ def foreign() -> Error:
     )
 
 
-def _bookmark(
+def _checkpoint(
     arrays: Mapping[str, mx.array], cache: list[LayerCache], floor: int, length: int
 ) -> PromptCheckpoint:
     if not 0 <= floor <= length <= cache[0].offset:
-        raise ValueError("its bookmark lies outside it")
+        raise ValueError("its prompt's checkpoint lies outside it")
     rings = []
     for layer, entry in enumerate(cache):
         rings.append({n: arrays[f"session.bookmark.{layer}.{n}"] for n in entry.layout.rings})
         for name, ring in rings[-1].items():
             if (ring.shape, ring.dtype) != (entry.arrays[name].shape, entry.arrays[name].dtype):
-                raise ValueError("its bookmark does not fit its layers")
+                raise ValueError("its prompt's checkpoint does not fit its layers")
     return PromptCheckpoint(
-        floor, length, rings, _trail(arrays.get("session.bookmark.trail"), length)
+        floor, length, rings, _recent_hidden(arrays.get("session.bookmark.trail"), length)
     )
 
 
-def _trail(features: mx.array | None, end: int) -> RecentHidden:
-    return RecentHidden(end, () if features is None else ((features, features.shape[1]),))
+def _recent_hidden(hidden: mx.array | None, end: int) -> RecentHidden:
+    return RecentHidden(end, () if hidden is None else ((hidden, hidden.shape[1]),))
 
 
 def _check_version(metadata: Mapping[str, str]) -> None:

@@ -12,17 +12,17 @@ from .sequence import CachedSequence
 
 
 def plain(
-    model: Model, timeline: CachedSequence, token: int, sampler: Sampler, traced: bool = False
+    model: Model, sequence: CachedSequence, token: int, sampler: Sampler, keep_hidden: bool = False
 ) -> Iterator[list[int]]:
     """Read `token`, and yield the tokens that follow it one at a time.
 
     The host builds each step while the GPU runs the one before, so by the time a token is yielded
-    the timeline has read it.
+    the sequence has read it.
     """
 
     def step(tokens: mx.array) -> tuple[mx.array, mx.array]:
-        logits = timeline.step(model, tokens, traced)
-        result = sampler.pick(logits, timeline.length), sizes_of(logits)
+        logits = sequence.step(model, tokens, keep_hidden)
+        result = sampler.pick(logits, sequence.length), sizes_of(logits)
         mx.async_eval(result)
         return result
 

@@ -1,4 +1,4 @@
-"""A folder of timelines, within a size budget, that several processes can share.
+"""The prefix cache's folder, within a size budget. Several processes can share it.
 
 There is no index and no lock. A file appears whole by a rename, its time of change is the time of
 its last use, and any file may vanish at any moment.
@@ -46,11 +46,11 @@ class DiskCache:
             self._cannot_write(error)
 
     def best(
-        self, tokens: np.ndarray, alterations: str, fingerprint: str, beyond: int
+        self, tokens: np.ndarray, salt: str, fingerprint: str, beyond: int
     ) -> tuple[CachedSequence, int] | None:
         """The entry that saves reading the most of `tokens`, if that is more than `beyond`."""
         entries = self._entries()
-        reaches = [(o.reach(tokens, alterations), path) for path, (o, _) in entries.items()]
+        reaches = [(o.reach(tokens, salt), path) for path, (o, _) in entries.items()]
         foreign = None
         for claimed, path in sorted(reaches, reverse=True):
             if claimed <= beyond:
@@ -59,38 +59,38 @@ class DiskCache:
                 foreign = foreign or path
                 continue
             try:
-                timeline = cache_file.read(path, fingerprint)
+                sequence = cache_file.read(path, fingerprint)
             except (Error, OSError) as error:
                 self._skip(path, error)
                 self._seen |= {key: None for key in self._seen if key[0] == path}
                 continue
-            if (reach := timeline.outline().reach(tokens, alterations)) > beyond:
+            if (reach := sequence.prefix_key().reach(tokens, salt)) > beyond:
                 _touch(path)
-                return timeline, reach
+                return sequence, reach
         if foreign:
             self._skip(foreign, cache_file.foreign(), key=entries[foreign][1])
         return None
 
-    def keep(self, timeline: CachedSequence, fingerprint: str) -> None:
-        """Write `timeline`, unless it is as good as there. A failure is only a warning."""
-        outline, mark = timeline.outline(), timeline.bookmark
-        tokens, alterations = outline.tokens, outline.alterations[-1][1]
-        if not outline.reach(tokens, alterations):
+    def keep(self, sequence: CachedSequence, fingerprint: str) -> None:
+        """Write `sequence`, unless it is as good as there. A failure is only a warning."""
+        prefix_key, mark = sequence.prefix_key(), sequence.checkpoint
+        tokens, salt = prefix_key.tokens, prefix_key.salts[-1][1]
+        if not prefix_key.reach(tokens, salt):
             return  # It is empty, or the steering changed on the way.
         ours = {path: o for path, (o, made_by) in self._entries().items() if made_by == fingerprint}
-        slack = len(tokens) // _STALE_SHARE if timeline.nbytes > _LARGE else 0
+        slack = len(tokens) // _STALE_SHARE if sequence.nbytes > _LARGE else 0
         wanted = [tokens, tokens[: mark.length]] if mark else [tokens]
         for path, other in ours.items():
-            if all(other.reach(each, alterations) >= len(each) - slack for each in wanted):
+            if all(other.reach(each, salt) >= len(each) - slack for each in wanted):
                 return _touch(path)
-        name = repr((fingerprint, outline.alterations, outline.spans)).encode() + tokens.tobytes()
+        name = repr((fingerprint, prefix_key.salts, prefix_key.spans)).encode() + tokens.tobytes()
         path = self.folder / f"dsv4-{xxhash.xxh3_128_hexdigest(name)}.safetensors"
-        if (least := timeline.least_bytes) > self.budget:
+        if (least := sequence.least_bytes) > self.budget:
             return self._too_large(least)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._sweep()
-            cache_file.write(path, timeline, fingerprint)
+            cache_file.write(path, sequence, fingerprint)
             _touch(path)
             self._seen = {key: seen for key, seen in self._seen.items() if key[0] != path}
             if (size := path.stat().st_size) > self.budget:
@@ -103,7 +103,7 @@ class DiskCache:
         for older, other in ours.items():
             # Earlier turns of this conversation go first, or they would push out all the others.
             prompt = other.spans[-1][1] - RING_SLACK if other.spans else 0
-            if len(other.tokens) < len(tokens) and 0 < prompt <= other.shared(tokens, alterations):
+            if len(other.tokens) < len(tokens) and 0 < prompt <= other.shared(tokens, salt):
                 _touch(older, 0)
         self._evict()
 

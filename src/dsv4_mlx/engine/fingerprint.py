@@ -98,7 +98,7 @@ def _on_host(parts: list[mx.array]) -> io.BytesIO:
 
 
 def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
-    """The settings and the tensors of the trunk. A drafter changes no row."""
+    """The settings and the tensors of the main model. A drafter changes nothing in the cache."""
     # Without the defaults, so that a release that adds a config key orphans nobody's files.
     config = [
         (field.name, _Spelled(_spell(field.name, value)))
@@ -107,9 +107,7 @@ def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
     ]
     dtype = _Spelled(_DTYPES[model.dtype])
     settings: list[Any] = [config, dtype, model.round_trips]
-    settings += [model.ngrams.digest] if model.ngrams else []
-    if model.early_exit == "bounded" and model.layers[-1].plan.decoder:
-        settings.append("bounded")
+    settings += model.cache_settings()
     arrays: dict[str, mx.array] = {}
     for path, module in sorted(model.named_modules(), key=lambda pair: pair[0]):
         if path.partition(".")[0] == "mtp":

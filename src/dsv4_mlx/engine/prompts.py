@@ -10,7 +10,7 @@ import numpy as np
 
 from ..cache import Image
 from ..config import Config
-from ..config.v41 import Config41, VisionConfig
+from ..config.v41 import VisionConfig
 from ..errors import Error
 from ..text.chat import encode_chat
 from ..text.images import read_image
@@ -72,12 +72,13 @@ def encode(
 
 
 def _vision_of(config: Config) -> tuple[VisionConfig, int]:
-    if not isinstance(config, Config41) or not config.vision or config.image_token_id is None:
+    vision, placeholder = getattr(config, "vision", None), getattr(config, "image_token_id", None)
+    if vision is None or placeholder is None:
         raise Error(
             "This model has no vision tower, so it cannot read images. "
             "Use a V4.1 checkpoint that has one."
         )
-    return config.vision, config.image_token_id
+    return vision, placeholder
 
 
 def _with_images(messages: Sequence[Any], images: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""One sequence of tokens with its cache, and how much of a new prompt it can stand for."""
+"""One sequence of tokens with its cache, and how much of a new prompt it spares reading."""
 
 from __future__ import annotations
 
@@ -12,61 +12,62 @@ import numpy as np
 from .. import cache as caches
 from ..cache import LayerCache
 from ..cache.history import History
-from ..cache.images import Image, keyed
-from ..cache.sequence import histories_of
+from ..cache.images import keyed
+from ..cache.sequence import history_of, restore_rings
 from ..models import Model
 from ..ops.cursor import RING_SLACK
 
 
 class PrefixKey(NamedTuple):
-    """What decides whether a timeline is of use, without its arrays."""
+    """What the prefix cache matches a prompt against. It holds none of the sequence's arrays."""
 
     tokens: np.ndarray
-    """With images `keyed`."""
+    """The ids, with each image's span replaced by its digest."""
     spans: Sequence[Sequence[int]]
-    """First and last of each run of positions that it can go back to without recomputing.
+    """The first and last of each run of lengths to which it can be trimmed without recomputing.
 
-    The bookmark's comes last.
+    That of the prompt's checkpoint comes last.
     """
-    alterations: Sequence[tuple[int, str]]
+    salts: Sequence[tuple[int, str]]
     """As in `History`."""
 
-    def shared(self, tokens: np.ndarray, alterations: str) -> int:
-        """How many of `tokens` it starts with, and read under `alterations`."""
+    def shared(self, tokens: np.ndarray, salt: str) -> int:
+        """How many of `tokens` it starts with, and read under `salt`."""
         count = min(len(tokens), len(self.tokens))
-        ends = [*(at for at, _ in self.alterations[1:]), count]
-        for (at, digest), end in zip(self.alterations, ends, strict=True):
-            if at < end and digest != alterations:
+        ends = [*(at for at, _ in self.salts[1:]), count]
+        for (at, digest), end in zip(self.salts, ends, strict=True):
+            if at < end and digest != salt:
                 count = min(count, at)
         differences = np.flatnonzero(tokens[:count] != self.tokens[:count])
         return int(differences[0]) if len(differences) else count
 
-    def reach(self, tokens: np.ndarray, alterations: str) -> int:
+    def reach(self, tokens: np.ndarray, salt: str) -> int:
         """How many of `tokens` it saves reading."""
-        shared = self.shared(tokens, alterations)
+        shared = self.shared(tokens, salt)
         return max((min(last, shared) for first, last in self.spans if first <= shared), default=0)
 
 
 class RecentHidden(NamedTuple):
-    """The trunk's features at the latest positions.
+    """The model's hidden states at the latest positions.
 
-    A drafter sees only a window, whose rows follow from these, so it needs no other state kept.
+    A drafter attends only to a sliding window, which it can rebuild from these, so the prefix cache
+    need keep nothing else for it.
     """
 
     end: int = 0
     parts: tuple[tuple[mx.array, int], ...] = ()
-    """Features `[1, tokens, ...]`, and how many of their first tokens count."""
+    """Hidden states `[1, tokens, ...]`, and how many of their first tokens count."""
 
     @property
     def start(self) -> int:
         return self.end - sum(count for _, count in self.parts)
 
-    def plus(self, features: mx.array, end: int, limit: int) -> RecentHidden:
-        count = features.shape[1]
+    def plus(self, hidden: mx.array, end: int, limit: int) -> RecentHidden:
+        count = hidden.shape[1]
         follows = self.end == end - count and all(
-            part.shape[2:] == features.shape[2:] for part, _ in self.parts[-1:]
+            part.shape[2:] == hidden.shape[2:] for part, _ in self.parts[-1:]
         )
-        parts = (*(self.parts if follows else ()), (features, count))
+        parts = (*(self.parts if follows else ()), (hidden, count))
         spare = sum(count for _, count in parts) - limit
         while spare >= parts[0][1]:
             spare, parts = spare - parts[0][1], parts[1:]
@@ -75,17 +76,17 @@ class RecentHidden(NamedTuple):
     def cut_to(self, end: int) -> RecentHidden:
         parts, extra = self.parts, self.end - end
         while extra > 0 and parts:
-            features, count = parts[-1]
-            parts = (*parts[:-1], (features, count - extra)) if count > extra else parts[:-1]
+            hidden, count = parts[-1]
+            parts = (*parts[:-1], (hidden, count - extra)) if count > extra else parts[:-1]
             extra -= count
         return RecentHidden(end, parts if end <= self.end else ())
 
     def since(self, start: int) -> mx.array:
         wanted, found = self.end - start, []
-        for features, count in reversed(self.parts):
+        for hidden, count in reversed(self.parts):
             if wanted <= 0:
                 break
-            found.append(features[:, max(count - wanted, 0) : count])
+            found.append(hidden[:, max(count - wanted, 0) : count])
             wanted -= count
         return mx.concatenate(found[::-1], axis=1)
 
@@ -100,18 +101,22 @@ class PromptCheckpoint(NamedTuple):
     floor: int
     length: int
     rings: list[dict[str, mx.array]]
-    trail: RecentHidden
+    recent: RecentHidden
 
 
 @dataclass(eq=False)
 class CachedSequence:
     cache: list[LayerCache]
-    trail: RecentHidden = field(default_factory=RecentHidden)
-    bookmark: PromptCheckpoint | None = None
+    hidden_layers: tuple[int, ...] = ()
+    """Those whose hidden states its drafter needs."""
+    recent: RecentHidden = field(default_factory=RecentHidden)
+    checkpoint: PromptCheckpoint | None = None
+    epoch: object = None
+    """Tells a prefix cache whether the model has changed since this was read."""
 
     @property
     def history(self) -> History:
-        return (histories_of(self.cache) or (History(),))[0]
+        return history_of(self.cache)
 
     @property
     def length(self) -> int:
@@ -126,80 +131,74 @@ class CachedSequence:
         """Of the compressed rows alone, with no room to spare."""
         return int(self.length * sum(entry.layout.bytes_per_token for entry in self.cache))
 
-    def outline(self) -> PrefixKey:
+    def prefix_key(self) -> PrefixKey:
         history = self.history
         spans = [(at, at) for at in history.snapshots]
         spans += [] if history.stale else [(history.floor, history.length)]
-        spans += [(self.bookmark.floor, self.bookmark.length)] if self.bookmark else []
-        return PrefixKey(keyed(history.tokens.read(), history.images), spans, history.alterations)
+        spans += [(self.checkpoint.floor, self.checkpoint.length)] if self.checkpoint else []
+        return PrefixKey(keyed(history.tokens.read(), history.images), spans, history.salts)
 
     def fork(self) -> CachedSequence:
         return replace(self, cache=caches.fork(self.cache))
 
     def at(self, position: int) -> CachedSequence:
-        """A copy that stands at `position`, which must lie in one of the outline's spans."""
-        cache, trail, mark = caches.fork(self.cache), self.trail, self.bookmark
+        """A copy that stands at `position`, which must lie in one of its prefix key's spans."""
+        cache, recent, mark = caches.fork(self.cache), self.recent, self.checkpoint
         caches.trim(cache, self.length - position)
-        (history,) = histories_of(cache)
         if mark and mark.floor <= position <= mark.length:
-            for entry, rings in zip(cache, mark.rings, strict=True):
-                entry.arrays |= rings
-            cache[0].histories = (history._replace(floor=mark.floor, backlog=None),)
-            trail = mark.trail
+            restore_rings(cache, mark.rings, mark.floor)
+            recent = mark.recent
         kept = mark if mark and mark.length <= position else None
-        return CachedSequence(cache, trail.cut_to(position), kept)
+        return replace(self, cache=cache, recent=recent.cut_to(position), checkpoint=kept)
 
-    def show(self, images: Sequence[Image]) -> None:
-        """Make these the images of the sequence. Those that it has read must be among them."""
-        if self.history.images:
-            self.cache[0].histories = (self.history._replace(images=tuple(images)),)
-        else:
-            for image in images:
-                caches.attach_image(self.cache, image)
-
-    def set_bookmark(self) -> None:
+    def checkpoint_prompt(self) -> None:
         history = self.history
         if history.length and not history.stale:
             rings = [{name: e.arrays[name] for name in e.layout.rings} for e in self.cache]
-            self.bookmark = PromptCheckpoint(history.floor, history.length, rings, self.trail)
+            self.checkpoint = PromptCheckpoint(history.floor, history.length, rings, self.recent)
 
     def drop(self, count: int) -> None:
-        """Take back a few tokens that were read since the bookmark was set."""
+        """Take back a few tokens that were read since the prompt's checkpoint."""
         if count > 0:
             caches.trim(self.cache, count)
-            self.trail = self.trail.cut_to(self.length)
+            self.recent = self.recent.cut_to(self.length)
 
-    def step(self, model: Model, tokens: mx.array, traced: bool) -> mx.array:
-        """The logits after each of a few tokens. If `traced`, the trail follows."""
-        logits, features = model.read(tokens, self.cache)
-        if not traced:
+    def step(self, model: Model, tokens: mx.array, keep_hidden: bool) -> mx.array:
+        """The logits after each of a few tokens. A drafter needs `keep_hidden`."""
+        logits, hidden = model.read(tokens, self.cache, hidden_layers=self.hidden_layers)
+        if not keep_hidden:
             return logits
-        self.trail = self.trail.plus(features, self.length, trail_length(model))
-        return mx.depends(logits, features)
+        self.recent = self.recent.plus(hidden, self.length, hidden_kept(model))
+        return mx.depends(logits, hidden)
 
-    def prefill(self, model: Model, tokens: np.ndarray, traced: bool) -> None:
+    def prefill(self, model: Model, tokens: np.ndarray, keep_hidden: bool) -> None:
         """Read many tokens, and wait. Their logits are never computed."""
-        limit = trail_length(model)
+        limit = hidden_kept(model)
         if len(tokens) <= limit:
-            self.catch_up(model, traced)
-        features = model.read(mx.array(tokens[None]), self.cache)[1]
+            self.catch_up(model, keep_hidden)
+        ids = mx.array(tokens[None])
+        hidden = model.read(ids, self.cache, hidden_layers=self.hidden_layers)[1]
         # After an early exit they would cost a pass of the decoder, and `catch_up` gives them.
-        if traced and not self.history.backlog:
-            self.trail = self.trail.plus(mx.contiguous(features[:, -limit:]), self.length, limit)
-        del features
+        if keep_hidden and not self.history.deferred:
+            self.recent = self.recent.plus(mx.contiguous(hidden[:, -limit:]), self.length, limit)
+        del hidden
         self.wait()
 
-    def catch_up(self, model: Model, traced: bool) -> None:
-        """Finish what V4.1's early exit left, so that the rings hold the whole state."""
-        if (features := model.catch_up(self.cache)) is not None and traced:
-            self.trail = self.trail.plus(features, self.length, trail_length(model))
+    def catch_up(self, model: Model, keep_hidden: bool) -> None:
+        """Finish any work that prefill deferred, so that the rings hold the whole state."""
+        hidden = model.catch_up(self.cache, hidden_layers=self.hidden_layers)
+        if hidden is not None and keep_hidden:
+            self.recent = self.recent.plus(hidden, self.length, hidden_kept(model))
 
     def wait(self) -> None:
         """Compute all that is pending, since no other thread could."""
         arrays = [entry.arrays for entry in self.cache]
-        history, trail = self.history, [part for part, _ in self.trail.parts]
-        mx.eval(arrays, dict(history.snapshots), trail, history.backlog and history.backlog.pieces)
+        history, recent = self.history, [part for part, _ in self.recent.parts]
+        mx.eval(
+            arrays, dict(history.snapshots), recent, history.deferred and history.deferred.arrays
+        )
 
 
-def trail_length(model: Model) -> int:
+def hidden_kept(model: Model) -> int:
+    """How many of the latest hidden states a drafter can need, even after a short trim."""
     return model.config.sliding_window + RING_SLACK

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 import time
 import warnings
 import weakref
@@ -14,23 +13,22 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from ..cache.images import keyed
+from ..cache.sequence import set_images
 from ..checkpoint import drafters
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
 from ..progress import bar
-from . import cache_file, decoding, prompts
-from .disk_cache import DiskCache, path_of
-from .fingerprint import Fingerprint
-from .memory_cache import MemoryCache
+from . import decoding, prompts
+from .prefix_cache import PathLike, PrefixCache
 from .reply import Piece, Reply
 from .sampler import BadLogits, Sampler, require_number
-from .sequence import CachedSequence, trail_length
+from .sequence import CachedSequence, hidden_kept
 from .speculative import speculate
 from .stats import Stats
+from .warm_up import warm_up
 
 CACHE_BYTES = 10 * 10**9
 CHUNK = 2048
@@ -39,7 +37,6 @@ _CLEAR_EVERY = 256
 """Pieces between returns of MLX's spare buffers to the system."""
 
 Progress = Callable[[int, int], object]
-PathLike = str | os.PathLike[str]
 
 
 class Session:
@@ -70,15 +67,12 @@ class Session:
                 "Use the one that dsv4_mlx.load returns."
             )
         require_number("cache_bytes", cache_bytes)
-        self._store = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
-        if getattr(model, "pending", None):
-            model(mx.array([[0]]))  # A lazy model holds stand-ins until its first call.
+        self._prefixes = PrefixCache(model, cache_dir, cache_bytes)
+        model.materialize()
         # No other thread could evaluate what this one left lazy.
         mx.eval(model.parameters())
         self.model, self.tokenizer, self.stats = model, tokenizer, Stats()
-        self._fingerprint = Fingerprint(model)
-        self._fingerprint.changed()
-        self._timeline, self._recent = CachedSequence(model.make_cache()), MemoryCache()
+        self._sequence = self._prefixes.fetch(np.zeros(0, np.int32))
         self._running: Callable[[], Generator[Piece, None, None] | None] = lambda: None
         self._so_far: list[int] | None = None
         self._drafter = _drafter(model, draft)
@@ -88,7 +82,7 @@ class Session:
         """The latest prompt and its reply, as far as they got."""
         if self._so_far is not None:
             return list(self._so_far)
-        return self._timeline.history.tokens.read().tolist()
+        return self._sequence.history.tokens.read().tolist()
 
     def stream(
         self,
@@ -145,84 +139,52 @@ class Session:
     def fork(self) -> Session:
         """A session that starts where this one stands. They share memory until they differ."""
         other = copy.copy(self)
-        other._timeline, other._recent = self._timeline.fork(), self._recent.fork()
-        other._fingerprint, other.stats = copy.copy(self._fingerprint), replace(self.stats)
+        other._sequence, other._prefixes = self._sequence.fork(), self._prefixes.fork()
+        other.stats = replace(self.stats)
         other._running, other._so_far = lambda: None, None
         return other
 
     def save(self, path: PathLike) -> None:
         """Write the cache of `tokens` to a file."""
-        self._follow_model()
-        try:
-            cache_file.write(path_of(path), self._timeline, self._fingerprint.digest())
-        except OSError as error:
-            raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        self._prefixes.save(self._sequence, path)
 
     def load(self, path: PathLike) -> None:
         """Go on from a file that `save` wrote. One that is damaged or another model's raises."""
         self._cancel()
-        self._follow_model()
-        try:
-            timeline = cache_file.read(path_of(path), self._fingerprint.digest())
-        except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        except Error as error:
-            raise Error(f"{path}: {error}") from None
-        if timeline.length and self.model.backend.alterations not in timeline.history.read_under(0):
-            raise Error(
-                f"{path} was made under other steering than is in force now. "
-                "Load it under the same steering, or read the prompt again."
-            )
-        self._recent.add(self._timeline)
-        self._timeline = timeline
-        self._recent.make_room(timeline)
+        self._sequence = self._prefixes.load(path, replaces=self._sequence)
+
+    def _warm_up(self) -> None:
+        """For `chat` and `serve`: compile now what a conversation would otherwise wait for."""
+        warm_up(self.model, self._drafter)
 
     def _cancel(self) -> None:
         if (pieces := self._running()) is not None:
             pieces.close()
 
-    def _follow_model(self) -> None:
-        if self._fingerprint.changed():
-            self._forget()
-
-    def _forget(self) -> None:
-        self._timeline, self._recent = CachedSequence(self.model.make_cache()), MemoryCache()
-
     def _resume(self, tokens: np.ndarray) -> CachedSequence:
-        """Make current the timeline that has read the most of `tokens`."""
-        self._follow_model()
-        alterations = self.model.backend.alterations
-        self._recent.add(self._timeline.fork())
-        source, reach = self._recent.best(tokens, alterations)
-        if self._store and reach < len(tokens):
-            # Reading a file takes about as long as computing a small part of it.
-            beyond = reach + reach // 256
-            found = self._store.best(tokens, alterations, self._fingerprint.digest(), beyond)
-            source, reach = found or (source, reach)
-        self._timeline = source.at(reach) if source else CachedSequence(self.model.make_cache())
-        self._recent.make_room(self._timeline)
-        return self._timeline
+        """Make current the sequence that has read the longest prefix of `tokens`."""
+        self._prefixes.insert(self._sequence)
+        sequence = self._sequence = self._prefixes.fetch(tokens)
+        sequence.hidden_layers = self._drafter.hidden_layers if self._drafter else ()
+        return sequence
 
     def _run(
         self, prompt: prompts.Encoded, sampler: Sampler, reply: Reply, progress: Progress | None
     ) -> Generator[Piece, None, None]:
-        maybe_set_recommended_wired_limit()
-        if self._drafter is not None and self._drafter.taps not in ((), self.model.taps):
-            self.model.taps = self._drafter.taps
         tokens, images = prompt
         # The last token is always read, since the cache holds no logits.
-        timeline = self._resume(keyed(tokens, images)[:-1])
-        timeline.show(images)
-        stats = self.stats = Stats(len(tokens), timeline.length)
+        sequence = self._resume(keyed(tokens, images)[:-1])
+        set_images(sequence.cache, images)
+        stats = self.stats = Stats(len(tokens), sequence.length)
         piece = Piece("", [], "length")
         try:
             started = time.perf_counter()
-            self._prefill(timeline, tokens, progress)
+            self._prefill(sequence, tokens, progress)
             so_far = self._so_far = tokens.tolist()
             read = len(tokens) - stats.cached_tokens
             stats.prefill_tps = read / (time.perf_counter() - started)
             first, uncounted = started, 0
-            for count, run in enumerate(self._decode(timeline, so_far, sampler, reply.left)):
+            for count, run in enumerate(self._decode(sequence, so_far, sampler, reply.left)):
                 piece, now = reply.add(run), time.perf_counter()
                 so_far += piece.tokens
                 stats.generated_tokens += len(piece.tokens)
@@ -237,54 +199,58 @@ class Session:
                 if count % _CLEAR_EVERY == 0:
                     mx.clear_cache()
         except BadLogits:
-            self._forget()
+            self._prefixes.clear()
+            self._sequence = self._prefixes.empty()
             raise
         finally:
-            self._settle(timeline)
+            self._settle(sequence)
         # Only now, so that whoever has the whole reply can count on its cache being on disk.
         yield piece
 
     def _prefill(
-        self, timeline: CachedSequence, tokens: np.ndarray, progress: Progress | None
+        self, sequence: CachedSequence, tokens: np.ndarray, progress: Progress | None
     ) -> None:
-        start, end = timeline.length, len(tokens) - 1
+        start, end = sequence.length, len(tokens) - 1
         total = len(tokens) - start
         with contextlib.ExitStack() as stack:
             if progress is None:
                 shown = stack.enter_context(bar("Reading the prompt", total, "tok"))
                 progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
-            self.model.expect(tokens[start:])
+            self.model.prefetch(tokens[start:])
             for at in range(start, end, CHUNK):
                 progress(at - start, total)
-                traced = self._drafter is not None and end - at - CHUNK < trail_length(self.model)
-                timeline.prefill(self.model, tokens[at : min(at + CHUNK, end)], traced)
+                keep_hidden = self._drafter is not None and end - at - CHUNK < hidden_kept(
+                    self.model
+                )
+                sequence.prefill(self.model, tokens[at : min(at + CHUNK, end)], keep_hidden)
                 mx.clear_cache()
-            timeline.catch_up(self.model, self._drafter is not None)
-            timeline.set_bookmark()
+            sequence.catch_up(self.model, self._drafter is not None)
+            sequence.checkpoint_prompt()
             progress(total, total)
 
     def _decode(
-        self, timeline: CachedSequence, prompt: list[int], sampler: Sampler, limit: int
+        self, sequence: CachedSequence, prompt: list[int], sampler: Sampler, limit: int
     ) -> Iterator[list[int]]:
         if not limit:
             return iter(())
         if self._drafter is None:
-            return decoding.plain(self.model, timeline, prompt[-1], sampler)
-        return speculate(self.model, timeline, prompt, sampler, self._drafter, limit, self.stats)
+            return decoding.plain(self.model, sequence, prompt[-1], sampler)
+        return speculate(self.model, sequence, prompt, sampler, self._drafter, limit, self.stats)
 
-    def _settle(self, timeline: CachedSequence) -> None:
-        """Leave the timeline at just the tokens that the caller has seen, and store it."""
+    def _settle(self, sequence: CachedSequence) -> None:
+        """Leave the sequence at just the tokens that the caller has seen, and store it."""
         so_far, self._so_far = self._so_far, None
-        if timeline is not self._timeline:
+        if sequence is not self._sequence:
             return
         if so_far is not None:
-            timeline.drop(timeline.length - len(so_far))
-            if unread := so_far[timeline.length :]:
-                timeline.prefill(self.model, np.array(unread), self._drafter is not None)
-        timeline.wait()
-        self._follow_model()
-        if self._store and timeline is self._timeline:
-            self._store.keep(timeline, self._fingerprint.digest())
+            sequence.drop(sequence.length - len(so_far))
+            if unread := so_far[sequence.length :]:
+                sequence.prefill(self.model, np.array(unread), self._drafter is not None)
+        sequence.wait()
+        if self._prefixes.is_current(sequence):
+            self._prefixes.persist(sequence)
+        else:
+            self._sequence = self._prefixes.empty()
 
 
 def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:

@@ -66,7 +66,7 @@ def model_html(model: Model) -> str:
         f"{config.num_attention_heads} heads. {amount(weights)} of weights, and "
         f"{sum(per_token.values()):,.0f} bytes of cache a token. "
         f"{str(model.dtype).removeprefix('mlx.core.')} on the {model.backend.name} backend"
-        f"{', steered' if model.backend.alterations else ''}.",
+        f"{', steered' if model.hooks.salt else ''}.",
         f'<div style="margin:6px 0">{chips}<br>{key}</div>',
         _table(["Layers", "A token attends to", "Experts", "Cache a token, each layer"], rows),
     )

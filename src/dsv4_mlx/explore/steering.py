@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 
 import mlx.core as mx
 import numpy as np
 
 from ..errors import Error
+from ..hooks import Hook
 from ..models import Model
-from ..ops.hyper_mix import Streams
-from .attach import Hook, attach, detach
+from .attach import attached
 from .directions import SUBLAYERS, Directions, unit_directions
 
 
@@ -34,33 +33,27 @@ def steer(
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise Error(f"The steering scale is {scale!r}. Give a finite number, such as 1 or -0.5.")
     scales = {sublayer: float(scale) for sublayer in SUBLAYERS if at in (sublayer, "both")}
-    return _steering(model, Steering(unit_directions(model, directions), scales))
-
-
-@contextmanager
-def _steering(model: Model, steering: Steering) -> Iterator[None]:
-    try:
-        steering.apply_to(model)
-        yield
-    finally:
-        detach(model, steering)
+    steering = Steering(unit_directions(model, directions), scales)
+    return attached(model, steering) if steering.acts else nullcontext()
 
 
 class Steering(Hook):
     def __init__(self, units: np.ndarray, scales: dict[str, float]) -> None:
         self._units = {layer: mx.array(unit) for layer, unit in enumerate(units) if unit.any()}
-        self._scales = {sublayer: scale for sublayer, scale in scales.items() if scale}
-        settings = repr(sorted(self._scales.items())).encode()
-        self.digest = hashlib.sha256(settings + units.astype("<f4").tobytes()).hexdigest()
+        scales = {sublayer: scale for sublayer, scale in scales.items() if scale}
+        self._scales = {f"{sublayer}.output": scale for sublayer, scale in scales.items()}
+        settings = repr(sorted(scales.items())).encode()
+        self.salt = hashlib.sha256(settings + units.astype("<f4").tobytes()).hexdigest()
 
-    def apply_to(self, model: Model) -> None:
-        # Steering that does nothing stays off, so that it shares the unsteered model's caches.
-        if self._units and self._scales:
-            attach(model, self)
+    @property
+    def acts(self) -> bool:
+        """Steering that does nothing is not attached, so it shares the plain model's caches."""
+        return bool(self._units and self._scales)
 
-    def tap(self, layer: int, sublayer: str, streams: Streams) -> Streams:
-        if layer not in self._units or sublayer not in self._scales:
-            return streams
-        unit, y = self._units[layer], streams.update.astype(mx.float32)
-        y = y - self._scales[sublayer] * (y * unit).sum(axis=-1, keepdims=True) * unit
-        return streams._replace(update=y.astype(streams.update.dtype))
+    def wants(self, layer: int, kind: str) -> bool:
+        return layer in self._units and kind in self._scales
+
+    def __call__(self, layer: int, kind: str, value: mx.array) -> mx.array:
+        unit, y = self._units[layer], value.astype(mx.float32)
+        y = y - self._scales[kind] * (y * unit).sum(axis=-1, keepdims=True) * unit
+        return y.astype(value.dtype)

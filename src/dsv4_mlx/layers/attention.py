@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from ..cache import LayerCache, Step
+from ..cache import LayerCache, Step, views
 from ..config import Config, LayerPlan
 from .linear import Norm, project, project_groups
 
@@ -40,11 +40,11 @@ class Indexer(nn.Module):
         self.rope, self.topk = plan.rope, config.index_topk
 
     def __call__(self, q: mx.array, weights: mx.array, step: Step, cache: LayerCache) -> mx.array:
-        return cache.select(step, self.rope, q, weights, self.topk)[0]
+        return step.hook("attn.selected", cache.select(step, self.rope, q, weights, self.topk))
 
 
 class AttentionCore(nn.Module):
-    """The weights that every layer's attention has, in V4 and in V4.1."""
+    """The weights that every layer's attention has: low-rank queries, one KV head, the output."""
 
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__()
@@ -76,7 +76,8 @@ class Attention(AttentionCore):
         backend, indexer = step.backend, self.indexer
         compressors = [c for c in (self.compressor, indexer and indexer.compressor) if c]
 
-        # All that reads x goes in one launch, and all that reads the latent in another.
+        # Every projection of x is one launch, and every projection of the query latent another.
+        # The compressors' and the indexer's stay float32: rounding would change rows and top-k.
         precise = [w for c in compressors for w in (c.wkv, c.wgate)]
         precise += [indexer.weights_proj] if indexer else []
         latent, kv, *pooled = project(backend, x, [self.wq_a, self.wkv], precise=precise)
@@ -84,7 +85,8 @@ class Attention(AttentionCore):
         q, *index_q = project(backend, latent, queries, norm=self.q_norm)
 
         inputs = {c.into: (pooled[2 * n], pooled[2 * n + 1]) for n, c in enumerate(compressors)}
-        if inputs and not step.extents[cache.layout.ratio].closing and not backend.watched:
+        closing = inputs and step.extents[cache.layout.ratio].closing
+        if not closing and not step.hooked(*views.POOLING.values()):
             # Most decode steps complete no group, so the compressors need no launch of their own.
             window = cache.slide(step, self.rope, kv, self.kv_norm.weight, **inputs)
         else:
@@ -93,4 +95,6 @@ class Attention(AttentionCore):
                 compressor(*inputs[compressor.into], step, cache)
         indices = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
 
-        return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, indices), step)
+        rows = cache.arrays.get("rows")
+        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
+        return self.output(heads, step)

@@ -36,20 +36,19 @@ class Router(nn.Module):
         self.freeze(keys=["tid2eid", "bias"])
         self.settings = partial(Route, experts, used, plan.hashed, config.routed_scaling_factor)
 
-    def __call__(
-        self, x: mx.array, ids: mx.array, backend: Backend, visual: mx.array | None = None
-    ) -> tuple[mx.array, mx.array]:
-        """`[batch, tokens, hidden]` and token ids -> the chosen experts and their weights.
-
-        Tokens that are `visual`, which only V4.1 has, choose with a bias of their own.
-        """
+    def __call__(self, x: mx.array, step: Step) -> tuple[mx.array, mx.array]:
+        """`[batch, tokens, hidden]` -> the chosen experts and their weights."""
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
-        (logits,) = ops.project(backend, x, [matrix], [mx.float32])
-        op = self.settings(few="tid2eid" in self and ids.size < 8, varied=visual is not None)
-        guide = self.tid2eid if op.hashed else self.bias
-        if visual is not None:
-            guide = mx.where(visual[..., None], self.bias_vl, guide)
-        return backend.run(op, logits, guide, ids)
+        (logits,) = ops.project(step.backend, x, [matrix], [mx.float32])
+        hashed = "tid2eid" in self
+        guide = self.tid2eid if hashed else self.choice_bias(step)
+        op = self.settings(few=hashed and step.tokens.size < 8, varied=guide.ndim == 3)
+        chosen, weights = step.backend.run(op, logits, guide, step.tokens)
+        return step.hook("ffn.experts", chosen), step.hook("ffn.expert_weights", weights)
+
+    def choice_bias(self, step: Step) -> mx.array:
+        """Added to the scores to choose the experts, but not to weigh them."""
+        return self.bias
 
 
 class Expert(nn.Module):
@@ -78,7 +77,7 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
-        chosen, weights = self.gate(x, step.tokens, step.backend, step.inputs.get("visual"))
+        chosen, weights = self.gate(x, step)
         return self._mix(x, chosen, weights, step.backend)
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:

@@ -26,32 +26,17 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
         """The up-to-date streams, the normed input and, except at the head, the next mix."""
-        return _mix(self, streams, (self.fn, self.base, self.scale), norm, backend)
+        return mix_streams(self, streams, (self.fn, self.base, self.scale), norm, backend)
 
 
-class Collapse(nn.Module):
-    """V4.1's head, which has no weights: the last sublayer has already derived the shares."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        copies = config.hc_mult
-        # The op also derives shares for a next sublayer, of which there is none.
-        self._unused = mx.zeros((copies, copies * config.hidden_size)), mx.zeros(copies), mx.ones(1)
-        self.rounds, self.eps, self.lagged = 0, config.hc_eps, True
-        mx.eval(self._unused)
-
-    def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
-        """The up-to-date streams, and the normed input of the head."""
-        return _mix(self, streams, self._unused, norm, backend)
-
-
-def _mix(
-    module: HyperConnection | Collapse,
+def mix_streams(
+    module: nn.Module,
     streams: Streams,
     weights: tuple[mx.array, mx.array, mx.array],
     norm: Norm,
     backend: Backend,
 ) -> tuple[mx.array, ...]:
+    """Run the op with the settings of `module`, and `weights` as its fn, base and scale."""
     dtype, (batch, tokens, copies, width) = streams.values.dtype, streams.values.shape
     whole = (
         backend.target is not None and batch * tokens <= backend.target.tuning.fused_hyper_tokens

@@ -1,12 +1,5 @@
-"""Whole models."""
+"""Whole models. `registry` lists the variants."""
 
-from ..config import Config
-from ..config.v41 import Config41
-from .v4.model import Model
-from .v41.model import Model41
+from .base import Model
 
-__all__ = ["Model", "Model41", "model_class"]
-
-
-def model_class(config: Config) -> type[Model]:
-    return Model41 if isinstance(config, Config41) else Model
+__all__ = ["Model"]

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
 from ..cache import LayerCache, Step
 from ..config import Config, LayerPlan, Rope
-
-if TYPE_CHECKING:
-    from .v4.model import Model
+from .base import Model
 
 Pick = Callable[[mx.array, int], mx.array]
 """Logits `[1, 1, vocabulary]` and their slot in the draft -> a token `[1, 1]`."""
@@ -26,18 +24,18 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    taps: tuple[int, ...]
-    """What it needs `Model.taps` to be; empty if it does not matter."""
+    hidden_layers: tuple[int, ...]
+    """The layers whose hidden states it needs beside the last one's."""
 
     def make_cache(self, model: Model) -> list[LayerCache]:
-        """Empty windows."""
+        """Empty sliding windows."""
 
     def draft(
-        self, model: Model, features: mx.array, step: Step, cache: list[LayerCache], pick: Pick
+        self, model: Model, hidden: mx.array, step: Step, cache: list[LayerCache], pick: Pick
     ) -> Draft:
-        """Take the trunk's `features` into the windows, and guess what follows `step.tokens`.
+        """Read the main model's hidden states into `cache`, and guess what follows `step.tokens`.
 
-        Each of those is the token that comes after the position of its features.
+        Each of those is the token that comes after the position of its hidden state.
         """
 
 

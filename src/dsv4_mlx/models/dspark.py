@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..cache import LayerCache, Step
 from ..config import Config, Rope
-from ..config.v41 import Config41
-from ..layers.block import Block
-from ..layers.hyper import Collapse, HyperConnection
+from ..layers.hyper import HyperConnection
 from ..layers.linear import Norm, look_up, project
 from ..ops.attend import KVView
 from ..ops.cursor import join_cursor
 from ..ops.hyper_mix import Streams
+from .base import Model
 from .drafter import Draft, Pick, draft_plan
-from .v41.block import LaggedBlock
-
-if TYPE_CHECKING:
-    from .v4.model import Model
+from .v4.model import Block
 
 
 @dataclass(frozen=True)
@@ -35,6 +30,9 @@ class Settings:
 
 
 class DSpark(nn.Module):
+    reads_below = 0
+    """0 if it reads the outputs of its target layers, and 1 if it reads their inputs."""
+
     def __init__(self, config: Config, settings: Settings, stages: int) -> None:
         super().__init__()
         hidden, eps, rank = config.hidden_size, config.rms_norm_eps, settings.markov_rank
@@ -47,7 +45,8 @@ class DSpark(nn.Module):
         last.markov_head.markov_w1 = nn.Embedding(config.vocab_size, rank)
         last.markov_head.markov_w2 = nn.Linear(rank, config.vocab_size, bias=False)
         last.confidence_head.proj = nn.Linear(hidden + rank, 1, bias=False)
-        self.settings, self.taps = settings, settings.target_layer_ids
+        self.settings = settings
+        self.hidden_layers = tuple(n - self.reads_below for n in settings.target_layer_ids)
 
     def make_stage(self, config: Config) -> Block:
         return Block(config, draft_plan(config))
@@ -68,11 +67,11 @@ class DSpark(nn.Module):
         return [LayerCache(layout, layout.empty(1)) for _ in self.mtp]
 
     def draft(
-        self, model: Model, features: mx.array, step: Step, cache: list[LayerCache], pick: Pick
+        self, model: Model, hidden: mx.array, step: Step, cache: list[LayerCache], pick: Pick
     ) -> Draft:
         """As `Drafter.draft`."""
         backend, first, last = step.backend, self.mtp[0], self.mtp[-1]
-        means = features[:, :, model.config.hc_mult :].flatten(2)
+        means = hidden[:, :, model.config.hc_mult :].flatten(2)
         (context,) = project(backend, means, [first.main_proj])
         rows = project(backend, context, [s.attn.wkv for s in self.mtp], norm=first.main_norm)
         for stage, entry, kv in zip(self.mtp, cache, rows, strict=True):
@@ -82,7 +81,7 @@ class DSpark(nn.Module):
         noise = mx.full((1, size - 1), self.settings.noise_token_id, token.dtype)
         cursor = mx.stack([step.cursor[:1].sum(axis=1), mx.array([size])], axis=1)
         block = Step(backend, mx.concatenate([token, noise], axis=1), join_cursor([cursor]), {})
-        streams = model.embedded(block)
+        streams = model.embed_tokens(block)
         for stage, entry in zip(self.mtp, cache, strict=True):
             # On a copy, since the block's rows are not kept.
             streams = stage(streams, block, _Unmasked(entry.layout, dict(entry.arrays)))
@@ -102,33 +101,11 @@ class DSpark(nn.Module):
         return Draft(mx.concatenate(tokens, 1), mx.concatenate(logits, 1), confidence[..., 0])
 
 
-class DSpark41(DSpark):
-    def __init__(self, config: Config41, settings: Settings, stages: int) -> None:
-        fewer = replace(
-            config,
-            n_routed_experts=config.dspark_n_routed_experts or config.n_routed_experts,
-            num_experts_per_tok=config.dspark_num_experts_per_tok or config.num_experts_per_tok,
-        )
-        super().__init__(fewer, settings, stages)
-        # It reads the inputs of its target layers.
-        self.taps = tuple(layer - 1 for layer in settings.target_layer_ids)
-
-    def make_stage(self, config: Config) -> Block:
-        assert isinstance(config, Config41)
-        return LaggedBlock(config, replace(draft_plan(config), lagged=True))
-
-    def make_head(self, config: Config) -> nn.Module:
-        return Collapse(config)
-
-    def shares(self, streams: Streams, values: mx.array) -> mx.array:
-        return streams.shares
-
-
 class _Unmasked(LayerCache):
     """Every token of the block sees the whole window and the whole block.
 
     That is what the block's last position sees, with a window that is longer by the block. So each
-    token attends as a batch row of its own at that position, turned by its own angle, and the
+    token attends as a batch row of its own at that position, with its own RoPE angle, and the
     causal kernel serves.
     """
 
@@ -139,14 +116,15 @@ class _Unmasked(LayerCache):
         q: mx.array,
         sinks: mx.array,
         window: KVView,
+        rows: mx.array | None,
         indices: mx.array | None,
     ) -> mx.array:
         size = q.shape[1]
         cursor = join_cursor([step.cursor[:1] + mx.array([size - 1, 1 - size])] * size)
         cos_sin = step.cos_sin(rope).swapaxes(0, 1)
-        apart = Step(step.backend, step.tokens.T, cursor, {}, {rope: cos_sin})
+        apart = Step(step.backend, step.tokens.T, cursor, {}, tables={rope: cos_sin})
         ring, new_kv = (
             mx.repeat(x, size, 0) for x in (self.arrays["window"], window.new_kv[:, -1:])
         )
-        out = super().attend(apart, rope, q.swapaxes(0, 1), sinks, KVView(ring, new_kv), indices)
+        out = super().attend(apart, rope, q.swapaxes(0, 1), sinks, KVView(ring, new_kv), None, None)
         return out.swapaxes(0, 1)

@@ -28,13 +28,6 @@ class Shortlist(NamedTuple):
         return mx.where((behind > 0) & (behind <= self.size), mx.inf, best)
 
 
-class Candidates(NamedTuple):
-    """A shortlist for each token of a chunk."""
-
-    numbers: mx.array
-    size: int
-
-
 def rows_at(blocks: mx.array, size: int, places: mx.array) -> mx.array:
     """Indices into the shortlisted keys -> indices into the whole cache; -1 for none."""
     inside = (places >= 0) & (places < blocks.shape[-1] * size)

@@ -1,156 +1,145 @@
-"""Decode steps under `mx.compile`. Decode is bound by the host, and this halves its work."""
+"""Decode steps under `mx.compile`. Decode is bound by the host, and this halves the host's work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise, starmap
-from operator import is_
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..cache import LayerCache, Step, fork
-from ..cache.step import Extent, Shared, extents_of
+from ..cache.step import Extent, extents_of
+from ..hooks import Hooks
 from ..ops import stacks
 from ..ops.cursor import cursor_rows, join_cursor
-from ..ops.hyper_mix import Streams
-from ..ops.shortlist import Candidates
+from .protocol import Carry, Output, Runnable
+from .weights import WeightWatch
 
-if TYPE_CHECKING:
-    from ..models.v4.model import Model
-
-_KEPT = 8
+_KEPT = 32
 """How many shapes of step stay compiled."""
 _STAGES = (0, 2, 6, 12, 20, 31, 45)
 """The first layer of each stage. They lengthen as the host gets ahead of the GPU."""
 
 Arrays = dict[str, mx.array]
-Carry = dict[str, Any]
-"""What one stage leaves for the next, in the plain containers that `mx.compile` takes."""
-Graph = Callable[..., tuple[Carry, list[Arrays]]]
+Launch = Callable[[range, Any], None]
+"""Starts the GPU on a span of layers, and on the arrays that it hands to the next."""
 
 
-class CompiledSteps:
-    """One graph for each shape of step and each set of groups that it can complete.
+class _State(NamedTuple):
+    """What one stage leaves for the next: the model's carry, and the step's own arrays."""
 
-    Offsets are arrays and buffers have room to spare, so a graph serves until a buffer grows.
+    cursor: Any
+    carry: Carry | None
+    tables: dict[object, mx.array]
+    shared: dict[str, Any]
 
-    The weights are constants of the graphs: as inputs they would take a fifth of the host's time.
-    So the graphs go when a weight or a module is replaced. An edit in place cannot be seen, and
-    takes effect with the next prompt.
+
+_Graph = Callable[..., tuple[Any, list[Arrays]]]
+
+
+class Graphs:
+    """One graph for each shape of step and each set of compressor groups that it can complete.
+
+    Offsets are arrays and buffers have room to spare, so one graph serves every sequence whose
+    buffers have the same size, whatever is prefilled in between.
+
+    The weights are constants of the graphs, since as inputs they would take a fifth of the host's
+    time. So the graphs are dropped when a weight changes.
     """
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, dict[range, Graph]] = {}
-        self._containers: list[Iterable[Any]] = []
-        self._contents: list[Any] = []
+        self._graphs: dict[Any, dict[range, _Graph]] = {}
+        self._weights: WeightWatch | None = None
 
-    def forget(self) -> None:
-        self._graphs, self._containers, self._contents = {}, [], []
-
-    def _follow(self, model: Model) -> None:
-        contents = list(chain.from_iterable(self._containers))
-        if len(contents) == len(self._contents) > 0 and all(map(is_, contents, self._contents)):
-            return
-        self.forget()
-        # Views, which show later changes to their modules.
-        self._containers = [model.layers, *(module.values() for module in model.modules())]
-        self._contents = list(chain.from_iterable(self._containers))
+    def drop_if_edited(self, model: Runnable) -> None:
+        """Look for changes in place too, which is too slow to do for every token."""
+        if self._weights and (self._weights.replaced(model) or self._weights.edited()):
+            self._graphs, self._weights = {}, None
 
     def run(
         self,
-        model: Model,
+        model: Runnable,
         tokens: mx.array,
         lengths: Sequence[int],
         cache: list[LayerCache],
-        inputs: dict[str, mx.array],
-        start: Callable[[range, Carry], None] | None,
-    ) -> tuple[mx.array, mx.array]:
-        """What `model.forward` gives. With `start`, that is called on each stage but the last."""
-        self._follow(model)
+        hooks: Hooks,
+        hidden_layers: tuple[int, ...],
+        inputs: Mapping[str, mx.array],
+        launch: Launch | None,
+    ) -> Output:
+        """`model.forward`, replayed. With `launch` it runs in stages, each launched at once."""
+        if self._weights is None or self._weights.replaced(model):
+            self._graphs, self._weights = {}, WeightWatch(model)
         capacity = {e.layout.ratio: e.arrays["rows"].shape[1] for e in cache if e.layout.buffers}
         extents = extents_of(cache[0].offsets, lengths)
         closing = tuple(extents[ratio].closing for ratio in capacity)
-        cursor = cursor_rows(cache[0].offsets, lengths)
-        settings = model.backend, model.dtype, model.round_trips
-        key = (tokens.shape, start is None, *capacity.values(), *settings)
+        arguments = tokens, cursor_rows(cache[0].offsets, lengths), dict(inputs)
+        settings = model.backend, model.dtype, model.round_trips, hooks.salt, hidden_layers
+        key = (tokens.shape, launch is None, *capacity.values(), *settings)
         stages = self._graphs.pop(key, None)
         if stages is None:
-            firsts = [first for first in _STAGES if first < len(cache)] if start else [0]
+            firsts = [first for first in _STAGES if first < len(cache)] if launch else [0]
             spans = starmap(range, pairwise([*firsts, len(cache)]))
-            stages = {numbers: _compile(model, capacity, numbers) for numbers in spans}
+            stages = {span: _compile(model, span, capacity, hooks, hidden_layers) for span in spans}
             if tokens.shape[1] == 1:
-                # Trace what later steps will need now, so that none of them stalls.
-                for small in range(1 in capacity, len(capacity) + 1):
-                    later = tuple(int(r in sorted(capacity)[:small]) for r in capacity)
-                    _replay(stages, tokens, cursor, fork(cache), inputs, later, None)
-        self._graphs = dict(list(self._graphs.items())[1 - _KEPT :]) | {key: stages}
-        return _replay(stages, tokens, cursor, cache, inputs, closing, start)
+                # Trace the steps that complete groups now too, so that no later token stalls.
+                for count in range(1 in capacity, len(capacity) + 1):
+                    later = tuple(int(ratio in sorted(capacity)[:count]) for ratio in capacity)
+                    _replay(stages, *arguments, fork(cache), later, None)
+        self._graphs[key] = stages  # The most recently used come last.
+        if len(self._graphs) > _KEPT:
+            del self._graphs[next(iter(self._graphs))]
+        return _replay(stages, *arguments, cache, closing, launch)
 
 
 def _replay(
-    stages: dict[range, Graph],
+    stages: dict[range, _Graph],
     tokens: mx.array,
     cursor: list[mx.array],
+    inputs: Arrays,
     cache: list[LayerCache],
-    inputs: dict[str, mx.array],
     closing: tuple[int, ...],
-    start: Callable[[range, Carry], None] | None,
-) -> tuple[mx.array, mx.array]:
-    carry: Carry = {"cursor": cursor, "source": None}
-    for numbers, graph in stages.items():
-        read = [*numbers] if carry["source"] is None else [carry["source"], *numbers]
-        carry, arrays = graph(tokens, carry, {n: cache[n].arrays for n in read}, inputs, closing)
-        for number, updated in zip(numbers, arrays, strict=True):
-            cache[number].arrays = updated
-        if start and numbers.stop < len(cache):
-            start(numbers, carry)
-    return carry["logits"], carry["features"]
+    launch: Launch | None,
+) -> Output:
+    state: Any = _State(cursor, None, {}, {})
+    for span, graph in stages.items():
+        state, arrays = graph(tokens, inputs, state, [cache[n].arrays for n in span], closing)
+        for index, updated in zip(span, arrays, strict=True):
+            cache[index].arrays = updated
+        if launch and span.stop < len(cache):
+            launch(span, state)
+    return state
 
 
-def _compile(model: Model, capacity: dict[int, int], numbers: range) -> Graph:
+def _compile(
+    model: Runnable,
+    span: range,
+    capacity: dict[int, int],
+    hooks: Hooks,
+    hidden_layers: tuple[int, ...],
+) -> _Graph:
+    # The model owns these graphs. A cycle would keep its weights alive after it is deleted.
+    model = weakref.proxy(model)
+
     def stage(
         tokens: mx.array,
-        carry: Carry,
-        arrays: dict[int, Arrays],
-        inputs: dict[str, mx.array],
+        inputs: Arrays,
+        state: _State,
+        arrays: list[Arrays],
         closing: tuple[int, ...],
-    ) -> tuple[Carry, list[Arrays]]:
-        extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
+    ) -> tuple[Any, list[Arrays]]:
         cache = model.make_cache()
-        for number, held in arrays.items():
-            cache[number].arrays = dict(held)
-        cursor = carry["cursor"] if numbers.start else join_cursor(carry["cursor"])
-        step = Step(model.backend, tokens, cursor, extents, inputs=inputs)
-        streams, means = (
-            _resume(carry, step, cache) if numbers.start else (model.embedded(step), [])
-        )
-        streams, more = model.run_layers(numbers, streams, step, cache)
-        if numbers.stop < len(cache):
-            carry = _suspend(streams, means + more, step, cache)
-        else:
-            logits, features = model.outputs(streams, means + more, step)
-            carry = {"logits": logits, "features": features}
-        return carry, [cache[number].arrays for number in numbers]
+        for index, held in zip(span, arrays, strict=True):
+            cache[index].arrays = dict(held)
+        cursor = state.cursor if span.start else join_cursor(state.cursor)
+        extents = {r: Extent(n, capacity[r]) for r, n in zip(capacity, closing, strict=True)}
+        step = Step(model.backend, tokens, cursor, extents, hooks, hidden_layers, inputs)
+        step.tables, step.shared = dict(state.tables), dict(state.shared)
+        last = span.stop == len(cache)
+        carry = model.forward(step, cache, state.carry, span, head=last)
+        result = carry.output() if last else _State(cursor, carry, step.tables, step.shared)
+        return result, [cache[index].arrays for index in span]
 
     return mx.compile(stacks.as_constants()(stage))
-
-
-def _suspend(streams: Streams, means: list[mx.array], step: Step, cache: list[LayerCache]) -> Carry:
-    shared = step.shared
-    return {
-        "streams": list(streams),
-        "means": means,
-        "cursor": step.cursor,
-        "tables": step.tables,
-        "source": None if shared.source is None else cache.index(shared.source),
-        "picks": shared.indices,
-        "blocks": shared.blocks and list(shared.blocks),
-    }
-
-
-def _resume(carry: Carry, step: Step, cache: list[LayerCache]) -> tuple[Streams, list[mx.array]]:
-    source = None if carry["source"] is None else cache[carry["source"]]
-    step.shared = Shared(source, carry["picks"], carry["blocks"] and Candidates(*carry["blocks"]))
-    step.tables = dict(carry["tables"])
-    return Streams(*carry["streams"]), carry["means"]

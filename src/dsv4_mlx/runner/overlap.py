@@ -10,35 +10,35 @@ import mlx.core as mx
 from ..cache import LayerCache
 
 
-class Flow:
+class Overlap:
     """`work` is the copy of `cache` that the pass goes through."""
 
     def __init__(self, cache: list[LayerCache], work: list[LayerCache]) -> None:
         self._cache, self._work, self._traced = cache, work, False
 
-    def start(self, numbers: range, *others: Any) -> None:
-        """Start on the cache of those layers, and on `others`."""
-        for number in numbers:
+    def launch(self, layers: range, *others: Any) -> None:
+        """`mx.async_eval` the cache of those layers, and `others`."""
+        for index in layers:
             # MLX appends in place only to a buffer that nothing else holds.
-            self._cache[number].take_buffers(self._work[number])
-        self._evaluate(mx.async_eval, [self._work[number].arrays for number in numbers], others)
+            self._cache[index].take_buffers(self._work[index])
+        self._evaluate(mx.async_eval, [self._work[index].arrays for index in layers], others)
 
-    def pace(self, number: int) -> None:
-        """Start on that layer's cache, and wait for the one before.
+    def launch_and_throttle(self, index: int) -> None:
+        """Launch that layer, and wait for the one before, so that at most two are in flight.
 
-        Scratch is freed only when the GPU is done with it, and MLX would run about five layers
-        ahead. What only the logits need stays lazy.
+        Scratch memory is freed only when the GPU is done with it, and MLX would run about five
+        layers ahead. What only the logits need stays lazy.
         """
-        self.start(range(number, number + 1))
-        if number:
-            self._evaluate(mx.eval, self._work[number - 1].arrays)
+        self.launch(range(index, index + 1))
+        if index:
+            self._evaluate(mx.eval, self._work[index - 1].arrays)
 
     def _evaluate(self, evaluate: Callable[..., None], *trees: Any) -> None:
         try:
             if not self._traced:
                 evaluate(*trees)
         except ValueError as error:
-            # Inside the caller's own mx.compile or mx.grad, nothing can be started.
+            # Inside the caller's own mx.compile or mx.grad, nothing can be evaluated.
             self._traced = "transformation" in str(error)
             if not self._traced:
                 raise

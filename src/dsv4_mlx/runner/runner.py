@@ -1,192 +1,177 @@
-"""Feeds tokens to a model: checks them, cuts them into chunks, and keeps the cache in step."""
+"""Runs a model over a cache: cuts the tokens into chunks, runs each, and commits the result."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
-from ..cache import LayerCache, Layout, Step, fork, snapshots
+from ..backend import Backend
+from ..backend.residency import wire_memory
+from ..cache import LayerCache, Step, sequence
 from ..cache.history import History
-from ..cache.sequence import check_snapshots, commit, histories_of
-from ..cache.step import Mark
-from ..errors import Error
+from ..hooks import Hooks
 from ..ops.cursor import RING_SLACK
 from ..ops.index_scores import KEY_BLOCK
-from ..ops.matvec import MAX_TOKENS
-from .graphs import CompiledSteps
-from .overlap import Flow
-
-if TYPE_CHECKING:
-    from ..models.v4.model import Model
+from .arguments import CacheCheck, as_token_ids, tokens_to_reread
+from .graphs import Graphs
+from .overlap import Overlap
+from .prefill import PrefillPolicy
+from .protocol import Output, Runnable
 
 CHUNK = 4096
 """The most tokens, over the whole batch, in one pass. It bounds scratch memory."""
-_CATCH_UP = 2048
-"""Tokens in one pass when a trimmed cache reads them again."""
-PACED_FROM = 512
+DECODE_TOKENS = 8
+"""A call with up to this many tokens a sequence is a decode step, with or without drafts."""
+THROTTLED_FROM = 512
 """From this many tokens on, a pass is computed while it is built, two layers at a time."""
+_REREAD = 2048
+"""Tokens in one pass when a trimmed cache is recomputed."""
 
-Outputs = tuple[mx.array, mx.array]
-"""Logits, and what a drafter goes on from."""
 
+class Runner:
+    def __init__(self, policy: PrefillPolicy | None = None) -> None:
+        self._policy = policy or PrefillPolicy()
+        self._graphs, self._check = Graphs(), CacheCheck()
 
-class Driver:
-    def __init__(self) -> None:
-        self._compiled = CompiledSteps()
-        self._layouts: tuple[Any, list[Layout]] = None, []
+    def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
+        return type(self)(self._policy)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Driver:
-        return type(self)()
-
-    def feed(self, model: Model, tokens: mx.array, cache: list[LayerCache] | None) -> Outputs:
-        """What `model.forward` gives, for any number of tokens."""
-        tokens, kept = _checked(tokens), cache is not None
+    def read(
+        self,
+        model: Runnable,
+        tokens: mx.array,
+        cache: list[LayerCache] | None,
+        hidden_layers: tuple[int, ...],
+    ) -> Output:
+        """As `Model.read`."""
+        wire_memory()
+        tokens, hooks, kept = as_token_ids(tokens), model.hooks, cache is not None
         if not kept and (model.training or model.backend.target is None):
-            return model.forward(*differentiable_pass(model, tokens))
+            step, cache = differentiable_pass(model, tokens, hidden_layers)
+            return self._eager(model, step, cache, (History(),) * len(tokens))
         cache = model.make_cache() if cache is None else cache
         self._check(model, cache, tokens.shape[0])
+        if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
+            self._graphs.drop_if_edited(model)
         size, chunks = max(1, CHUNK // tokens.shape[0]), []
         for start in range(0, tokens.shape[1], size):
             part = tokens if tokens.shape[1] <= size else tokens[:, start : start + size]
-            early = kept and self._may_stop_early(model, part, cache)
-            self._catch_up(model, cache, early)
-            chunks.append(self._chunk(model, part, cache, early))
+            deferring = kept and self._policy.defers(model, part, cache, hooks)
+            self._catch_up(model, cache, hooks, hidden_layers, deferring)
+            chunks.append(self._chunk(model, part, cache, hooks, hidden_layers, deferring))
         if len(chunks) == 1:
             return chunks[0]
-        logits, features = (mx.concatenate(list(part), 1) for part in zip(*chunks, strict=True))
-        return logits, features
+        return Output(*(mx.concatenate(list(parts), 1) for parts in zip(*chunks, strict=True)))
 
-    def catch_up(self, model: Model, cache: list[LayerCache]) -> mx.array | None:
+    def catch_up(
+        self, model: Runnable, cache: list[LayerCache], hidden_layers: tuple[int, ...]
+    ) -> mx.array | None:
         """As `Model.catch_up`."""
+        wire_memory()
         self._check(model, cache, None)
-        return self._catch_up(model, cache, early=False)
+        self._graphs.drop_if_edited(model)
+        return self._catch_up(model, cache, model.hooks, hidden_layers, deferring=False)
 
     def _chunk(
-        self, model: Model, tokens: mx.array, cache: list[LayerCache], early: bool
-    ) -> Outputs:
-        batch, count = tokens.shape
-        # The pass works on copies, so that an error or Ctrl-C leaves the cache as it was.
-        work = [entry.__copy__() for entry in cache]
-        for entry in work:
-            entry.reserve(batch, count)
-        first = work[0]
-        offsets, before = first.offsets, first.histories or (History(),) * batch
-        lengths = [min(count, left) for left in first.unpadded or [count] * batch]
-        marks = [
-            Mark(row, position, position - history.length)
-            for row, history in enumerate(before)
-            for position in history.due(lengths[row])
-        ]
-        decoding = tokens.size <= MAX_TOKENS and count <= RING_SLACK
-        if count > MAX_TOKENS or not any(offsets):
-            self._compiled.forget()
-        digest, inputs = model.backend.alterations, model.inputs(tokens, before)
-        after = [h.fed(tokens, row, lengths[row], digest) for row, h in enumerate(before)]
-        flow = Flow(cache, work)
-        if model.backend.compiles and decoding and not early:
-            # Nobody can ask for the next step while one that checks drafts, or that needs its
-            # tokens on the host, is running. So those start before they are whole.
-            start = flow.start if count > 1 or inputs else None
-            logits, features = self._compiled.run(model, tokens, lengths, work, dict(inputs), start)
+        self,
+        model: Runnable,
+        tokens: mx.array,
+        cache: list[LayerCache],
+        hooks: Hooks,
+        hidden_layers: tuple[int, ...],
+        deferring: bool,
+    ) -> Output:
+        # The pass works on a copy of the cache, so an error or Ctrl-C leaves the cache as it was.
+        update = sequence.Update(cache, tokens, hooks.salt)
+        work, overlap = update.work, Overlap(cache, update.work)
+        inputs = model.host_inputs(tokens, update.before)
+        if self._compiles(model.backend, tokens, hooks) and not deferring:
+            # Plain decoding builds the next step while this one runs. A step that verifies drafts,
+            # or that needs its tokens on the host, must be waited for, so it is launched in stages.
+            launch = overlap.launch if tokens.shape[1] > 1 or inputs else None
+            output = self._graphs.run(
+                model, tokens, update.lengths, work, hooks, hidden_layers, inputs, launch
+            )
         else:
-            step = Step.at(model.backend, tokens, offsets, lengths)
-            step.marks = [mark for mark in marks if lengths[mark.row] - mark.tokens > RING_SLACK]
-            step.inputs = inputs
-            if tokens.size >= PACED_FROM:
-                step.built = flow.pace
-            if early:
-                (logits, features), after[0] = self._stop_early(model, step, work, after[0])
+            step = Step.at(model.backend, tokens, work[0].offsets, update.lengths)
+            step.hooks, step.hidden_layers, step.inputs = hooks, hidden_layers, inputs
+            step.marks = [m for m in update.marks if update.lengths[m.row] - m.tokens > RING_SLACK]
+            if tokens.size >= THROTTLED_FROM:
+                step.on_layer = overlap.launch_and_throttle
+            if deferring:
+                output, update.after[0] = self._policy.prefill(model, step, work, update.after[0])
             else:
-                logits, features = model.forward(step, work)
-
-        made = [snapshots.take(work, mark) for mark in marks]
-        for mark, snapshot in zip(marks, made, strict=True):
-            after[mark.row] = after[mark.row].with_snapshot(mark.position, snapshot)
-        first.histories, offsets = tuple(after), [history.length for history in after]
-        if first.unpadded:
-            first.unpadded = [max(left - count, 0) for left in first.unpadded]
-        for entry in work:
-            entry.offsets, entry.marked = offsets, {}
-            made += entry.arrays.values()
+                output = self._eager(model, step, work, update.before)
         # Whoever evaluates the logits then evaluates the cache, or its graph would grow unseen.
-        # The features are not tied: a caller that kept them lazy would hold the row buffers.
-        logits = mx.depends(logits, made)
-        commit(cache, work)
-        return logits, features
+        # The hidden states are not tied to it: a caller that kept them lazy would hold the buffers.
+        logits = mx.depends(output.logits, update.finish())
+        sequence.commit(cache, work)
+        return Output(logits, output.hidden)
 
-    def _catch_up(self, model: Model, cache: list[LayerCache], early: bool) -> mx.array | None:
-        """Mend the sequences that are behind, each alone, so that the others cost nothing."""
-        behind = [self._is_behind(model, history, early) for history in cache[0].histories]
+    def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
+        decoding = (
+            tokens.shape[1] <= DECODE_TOKENS and tokens.size <= backend.tuning.compiled_tokens
+        )
+        return decoding and backend.compiles and not hooks.observers
+
+    def _eager(
+        self, model: Runnable, step: Step, cache: list[LayerCache], histories: Sequence[History]
+    ) -> Output:
+        for observer in step.hooks.observers:
+            observer.begin(step, histories)
+        output = self._forward(model, step, cache)
+        for observer in step.hooks.observers:
+            observer.end()
+        return output
+
+    def _forward(self, model: Runnable, step: Step, cache: list[LayerCache]) -> Output:
+        return model.forward(step, cache).output()
+
+    def _catch_up(
+        self,
+        model: Runnable,
+        cache: list[LayerCache],
+        hooks: Hooks,
+        hidden_layers: tuple[int, ...],
+        deferring: bool,
+    ) -> mx.array | None:
+        """Recompute the sequences that are behind, each alone, so that the others cost nothing."""
+        behind = [
+            self._policy.is_behind(history, hooks, hidden_layers, deferring)
+            for history in cache[0].histories
+        ]
         if not any(behind):
             return None
-        check_snapshots(cache)
-        alone = len(behind) == 1
-        rows = [fork(cache) if alone else [e.extract(n) for e in cache] for n in range(len(behind))]
-        rows[0][0].unpadded = None
-        with model.backend.replaying():
-            found = [self._mend(model, row) for row, due in zip(rows, behind, strict=True) if due]
-        merged = rows[0] if alone else [LayerCache.merge(each) for each in zip(*rows, strict=True)]
-        merged[0].unpadded = cache[0].unpadded
-        commit(cache, merged)
-        return found[0] if alone else None
+        rows, hooks, hidden = sequence.split(cache), hooks.unobserved(), None
+        for row in (row for row, due in zip(rows, behind, strict=True) if due):
+            reread = partial(self._reread, model, row, hooks, hidden_layers)
+            hidden = self._policy.catch_up(model, row, hooks, hidden_layers, reread)
+        sequence.rejoin(cache, rows)
+        return hidden if len(rows) == 1 else None
 
-    def _read_again(
-        self, model: Model, row: list[LayerCache], history: History, start: int, early: bool
+    def _reread(
+        self,
+        model: Runnable,
+        row: list[LayerCache],
+        hooks: Hooks,
+        hidden_layers: tuple[int, ...],
+        history: History,
+        start: int,
+        deferring: bool,
     ) -> None:
-        tokens = _to_read_again(model, history, start)
-        for at in range(0, len(tokens), _CATCH_UP):
-            self._chunk(model, mx.array(tokens[None, at : at + _CATCH_UP]), row, early)
+        tokens = tokens_to_reread(model, history, start, hooks.salt)
+        for at in range(0, len(tokens), _REREAD):
+            part = mx.array(tokens[None, at : at + _REREAD])
+            self._chunk(model, part, row, hooks, hidden_layers, deferring)
             mx.eval([entry.state for entry in row])
 
-    # V4.1's driver replaces the next four.
 
-    def _is_behind(self, model: Model, history: History, early: bool) -> bool:
-        return history.stale
-
-    def _mend(self, model: Model, row: list[LayerCache]) -> mx.array | None:
-        (history,) = row[0].histories
-        start = history.last_snapshot(history.length)
-        snapshots.restore(row, start)
-        self._read_again(model, row, history, start, early=False)
-        return None
-
-    def _may_stop_early(self, model: Model, tokens: mx.array, cache: list[LayerCache]) -> bool:
-        return False
-
-    def _stop_early(
-        self, model: Model, step: Step, work: list[LayerCache], after: History
-    ) -> tuple[Outputs, History]:
-        return model.forward(step, work), after
-
-    def _check(self, model: Model, cache: Any, batch: int | None) -> None:
-        """Refuse a cache that does not suit the model or the call."""
-        key = ([layer.plan for layer in model.layers], model.dtype, model.round_trips)
-        if key != self._layouts[0]:
-            self._layouts = key, [model.layout(layer) for layer in model.layers]
-        layouts = self._layouts[1]
-        if [getattr(entry, "layout", None) for entry in cache] != layouts:
-            raise Error(
-                "This cache was not made for this model, or for its dtype and round_trips. "
-                "Start from model.make_cache()."
-            )
-        if cache[0].layout is not layouts[0]:
-            # The same objects compare at once in every later call.
-            for entry, layout in zip(cache, layouts, strict=True):
-                entry.layout = layout
-        histories = histories_of(cache)
-        for held in (histories, cache[0].unpadded):
-            if held and batch and len(held) != batch:
-                raise Error(
-                    f"The cache holds {len(held)} sequences, but the call has {batch}. "
-                    "Keep the batch size, or start from model.make_cache()."
-                )
-        if any(history.images for history in histories) and "vision" not in model:
-            raise Error("This model has no vision tower, so it cannot read images. V4.1 has one.")
-
-
-def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[LayerCache]]:
+def differentiable_pass(
+    model: Runnable, tokens: mx.array, hidden_layers: tuple[int, ...] = ()
+) -> tuple[Step, list[LayerCache]]:
     """The arguments of `model.forward` for whole sequences on the reference ops.
 
     Kernels have no gradients, and neither do packed rows.
@@ -196,31 +181,6 @@ def differentiable_pass(model: Model, tokens: mx.array) -> tuple[Step, list[Laye
     for entry in cache:
         entry.reserve(batch, count, growth=4 * KEY_BLOCK)
     step = Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch)
-    step.inputs = model.inputs(tokens, (History(),) * batch)
+    step.hooks, step.hidden_layers = model.hooks, hidden_layers
+    step.inputs = model.host_inputs(tokens, (History(),) * batch)
     return step, cache
-
-
-def _checked(tokens: Any) -> mx.array:
-    tokens = tokens if isinstance(tokens, mx.array) else mx.array(tokens)
-    if tokens.ndim != 2 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
-        raise Error(
-            f"The model takes integer token ids of shape [batch, tokens], not {tokens.dtype} of "
-            f"shape {list(tokens.shape)}. For one prompt, pass mx.array([tokenizer.encode(text)])."
-        )
-    return tokens.astype(mx.int32)
-
-
-def _to_read_again(model: Model, history: History, start: int) -> np.ndarray:
-    if history.read_under(start) - {model.backend.alterations}:
-        raise Error(
-            f"This cache was trimmed, so tokens {start} to {history.length} must be read again, "
-            "but they were read under other steering than is in force now. Call "
-            f"dsv4_mlx.cache.rewind(cache, {history.length}) and feed them as you want them read."
-        )
-    tokens = history.tokens.read()[start:]
-    if tokens.max(initial=0) >= model.config.vocab_size:
-        raise Error(
-            f"This cache holds token id {tokens.max()}, which the model does not have. "
-            "Start from model.make_cache()."
-        )
-    return tokens

@@ -99,9 +99,13 @@ class Worker:
         """Takes no lock, so a signal handler may call it."""
         self.stopping = True
 
-    def run(self) -> None:
-        """Until `stop`. Call it from the thread that loaded the model: MLX's streams are its."""
+    def run(self, idle: Callable[[], None] = lambda: None) -> None:
+        """Serve until `stop`, calling `idle` between requests.
+
+        Call it from the thread that loaded the model, which owns MLX's streams.
+        """
         while not self.stopping:
+            idle()
             with self._changed:
                 if not self._changed.wait_for(lambda: self._waiting, timeout=0.1):
                     continue

@@ -1,134 +1,126 @@
-"""DeepSeek V4 Flash and Pro."""
+"""DeepSeek V4 Flash and Pro: the forward pass, from token ids to logits.
+
+Eager passes, compiled decode steps, pipeline stages and layer-by-layer runs all call `forward`.
+"""
 
 from __future__ import annotations
 
-import copyreg
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
-from ...backend import Backend
-from ...cache import Cache, LayerCache, Layout, Step
-from ...cache.history import History
-from ...config import Config
-from ...layers.block import Block
+from ...cache import LayerCache, Step
+from ...config import Config, LayerPlan
+from ...layers.attention import Attention
+from ...layers.experts import MoE
 from ...layers.hyper import HyperConnection
 from ...layers.linear import Norm, look_up, project
 from ...ops.hyper_mix import Streams
-from ...runner.runner import Driver
-from ..drafter import Drafter
-from ..v41.ngrams import NGrams
-from .mtp import MTP
-
-# MLX's types cannot be copied, and a model holds some. A name tells `copy` to share them.
-copyreg.pickle(mx.Dtype, lambda dtype: str(dtype).removeprefix("mlx.core."))
+from ...runner.protocol import Carry
+from ..base import Model
 
 
-class Model(nn.Module):
-    """A DeepSeek V4 language model. `dsv4_mlx.load` builds one from a checkpoint."""
-
-    load_drafter: Callable[[Model], Drafter] | None = None
-    """Reads a drafter that the checkpoint has, and that was left out to save memory."""
-    ngrams: NGrams | None = None
-    """V4.1's Engram tables, which are no parameters."""
-    early_exit = "exact"
-    """How V4.1 reads a prompt: one of `split.EARLY_EXITS`."""
-
-    def __init__(
-        self,
-        config: Config,
-        *,
-        dtype: mx.Dtype = mx.float32,
-        backend: Backend | None = None,
-        round_trips: bool = True,
-        mtp: bool = False,
-    ) -> None:
-        super().__init__()
-        self.config, self.dtype, self.round_trips = config, dtype, round_trips
+class DeepseekV4(Model):
+    def __init__(self, config: Config, **options: Any) -> None:
+        super().__init__(config, **options)
         self.embed = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = [self.make_layer(number) for number in range(config.num_hidden_layers)]
         self.hc_head = HyperConnection(config, head=True)
         self.norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.mtp = [MTP(config, config.plan(config.num_hidden_layers))] if mtp else []
-        self.taps: tuple[int, ...] = ()
-        self.backend = backend or Backend()
-        self._driver = Driver()
+        self.mtp: list[nn.Module] = []
+        """The multi-token-prediction head, if the checkpoint has one. Only drafting runs it."""
 
     def make_layer(self, number: int) -> Block:
         return Block(self.config, self.config.plan(number))
 
-    def make_cache(self) -> list[LayerCache]:
-        """An empty cache, one entry per layer."""
-        return Cache(LayerCache(self.layout(layer)) for layer in self.layers)
+    def forward(
+        self,
+        step: Step,
+        cache: Sequence[LayerCache],
+        carry: Carry | None = None,
+        layers: range | None = None,
+        head: bool = True,
+    ) -> Carry:
+        """One chunk of tokens through the embedding, the layers and the head.
 
-    def _repr_html_(self) -> str:
-        from ...explore.display import model_html
-
-        return model_html(self)
-
-    def layout(self, layer: Block) -> Layout:
-        return Layout.of(self.config, layer.plan, self.dtype, self.round_trips)
-
-    def __call__(self, tokens: mx.array, cache: list[LayerCache] | None = None) -> mx.array:
-        """Token ids `[batch, tokens]` -> float32 logits `[batch, tokens, vocabulary]`.
-
-        With a cache, the tokens follow those that it has read, and it reads these too.
+        To run only a part, pass the `carry` of the part before, the `layers` to run, and whether
+        the `head` follows them.
         """
-        return self.read(tokens, cache)[0]
+        streams, hidden, _ = Carry(self.embed_tokens(step)) if carry is None else carry
 
-    def read(
-        self, tokens: mx.array, cache: list[LayerCache] | None = None
-    ) -> tuple[mx.array, mx.array]:
-        """As a call, but also gives what a drafter goes on from, `[batch, tokens, ...]`."""
-        return self._driver.feed(self, tokens, cache)
+        for index in range(len(self.layers)) if layers is None else layers:
+            step.layer = self.first_layer + index
+            streams = self.layers[index](streams, step, cache[index])
+            step.on_layer(index)
+            if index in step.hidden_layers:
+                hidden = (*hidden, streams.mean())
+        if not head:
+            return Carry(streams, hidden)
 
-    def catch_up(self, cache: list[LayerCache]) -> mx.array | None:
-        """Do now what the next call would do first: finish a long trim, or V4.1's early exit.
+        final, x = self.hc_head(streams, self.norm, step.backend)
+        (logits,) = project(step.backend, x, precise=[self.head])
+        return Carry(streams, (final, *hidden), logits)
 
-        After an early exit of one sequence it gives, for the latest tokens, what `read` gives a
-        drafter: at most a window of them and 16 more.
-        """
-        return self._driver.catch_up(self, cache)
-
-    def expect(self, tokens: Sequence[int] | np.ndarray) -> None:
-        """A hint that these tokens will be read next. V4.1 starts on their Engram rows."""
-
-    def inputs(self, tokens: mx.array, histories: Sequence[History]) -> Mapping[str, mx.array]:
-        """What `forward` needs from the host beside the tokens that follow each history."""
-        return {}
-
-    def forward(self, step: Step, cache: list[LayerCache]) -> tuple[mx.array, mx.array]:
-        """The logits of one chunk, and what a drafter goes on from.
-
-        That is the final streams, followed by the mean of the streams after each layer in `taps`.
-        """
-        streams, means = self.run_layers(range(len(cache)), self.embedded(step), step, cache)
-        return self.outputs(streams, means, step)
-
-    def embedded(self, step: Step) -> Streams:
+    def embed_tokens(self, step: Step) -> Streams:
+        """Each of the residual streams starts as a copy of the token's embedding."""
         x = look_up(self.embed, step.tokens, self.dtype)
         return Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
 
-    def run_layers(
-        self, numbers: range, streams: Streams, step: Step, cache: list[LayerCache]
-    ) -> tuple[Streams, list[mx.array]]:
-        means = []
-        for number in numbers:
-            streams = self.layers[number](streams, step, cache[number])
-            step.built(number)
-            if number in self.taps:
-                means.append(streams.mean())
-        return streams, means
 
-    def outputs(
-        self, streams: Streams, means: list[mx.array], step: Step, skip: int = 0
-    ) -> tuple[mx.array, mx.array]:
-        """The results of `forward`, for all but the first `skip` tokens."""
-        values, x = self.hc_head(streams, self.norm, step.backend)
-        features = mx.concatenate([values, *means], axis=2) if means else values
-        if skip:
-            x, features = x[:, skip:], features[:, skip:]
-        return project(step.backend, x, precise=[self.head])[0], features
+class Block(nn.Module):
+    """One layer: attention, then experts.
+
+    Where a plain transformer has `x + f(norm(x))`, V4 has several residual streams and a
+    Hyper-Connection, which reads `f`'s input from them and says how to mix its output back in.
+    That write is left pending in `Streams`, so that the next Hyper-Connection does it in the same
+    kernel as its own read.
+    """
+
+    attention: ClassVar[Any] = Attention
+    sharding_group: mx.distributed.Group | None = None
+    """Under tensor parallelism, the ranks whose outputs add up to each sublayer's."""
+
+    def __init__(self, config: Config, plan: LayerPlan) -> None:
+        super().__init__()
+        self.hc_attn = HyperConnection(config, lagged=plan.lagged)
+        self.attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.attn = self.attention(config, plan)
+        self.hc_ffn = HyperConnection(config, lagged=plan.lagged)
+        self.ffn_norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.ffn = MoE(config, plan)
+        self.plan = plan
+
+    def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
+        values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
+        return self.sublayers(values, x, mix, step, cache)
+
+    def sublayers(
+        self, values: mx.array, x: mx.array, mix: mx.array, step: Step, cache: LayerCache
+    ) -> Streams:
+        """The layer after its first Hyper-Connection, which gave these three."""
+        streams = self._pending("attn", values, self.attn(x, step, cache), mix, step)
+        values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
+        streams = self._pending("ffn", values, self.ffn(x, step), mix, step)
+        step.show("streams", streams.written)
+        return streams
+
+    def _pending(
+        self, name: str, values: mx.array, output: mx.array, mix: mx.array, step: Step
+    ) -> Streams:
+        """The streams, with a sublayer's output waiting to be written into them."""
+        if self.sharding_group is not None:
+            output = mx.distributed.all_sum(output, group=self.sharding_group)
+        streams = Streams(values, step.hook(f"{name}.output", output), mix)
+        step.show(f"{name}.write", lambda: mix[:, :, 0])
+        step.show(f"{name}.mix", lambda: mix[:, :, 1 : values.shape[2] + 1])
+        step.show(f"{name}.read", lambda: streams.shares)
+        return streams
+
+    def unfreeze(self, **options: Any) -> Block:
+        """What only chooses experts stays frozen: an optimiser would turn their ids into floats."""
+        super().unfreeze(**options)
+        self.ffn.gate.freeze(keys=["tid2eid", "bias", "bias_vl"])
+        return self

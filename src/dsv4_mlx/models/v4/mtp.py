@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import mlx.core as mx
 import mlx.nn as nn
 
 from ...cache import LayerCache, Step
 from ...config import Config, LayerPlan
-from ...layers.block import Block
 from ...layers.hyper import HyperConnection
 from ...layers.linear import Norm, look_up, project
 from ...ops.hyper_mix import Streams
+from ..base import Model
 from ..drafter import Draft, Pick
-
-if TYPE_CHECKING:
-    from .model import Model
+from .model import Block
 
 
 class MTP(Block):
-    taps: tuple[int, ...] = ()
+    hidden_layers: tuple[int, ...] = ()
 
     def __init__(self, config: Config, plan: LayerPlan) -> None:
         super().__init__(config, plan)
@@ -34,7 +30,7 @@ class MTP(Block):
     def predict(
         self, trunk: mx.array, embedded: mx.array, step: Step, cache: LayerCache
     ) -> mx.array:
-        """The trunk's final streams at t, and token t+1 embedded -> the head's input for t+2."""
+        """The model's final streams at t, and token t+1 embedded -> the head's input for t+2."""
         (carried,) = project(step.backend, trunk, [self.h_proj], norm=self.hnorm)
         (added,) = project(step.backend, embedded, [self.e_proj], norm=self.enorm)
         streams = self(Streams.of(carried + added[:, :, None]), step, cache)
@@ -45,10 +41,10 @@ class MTP(Block):
         return [LayerCache(layout, layout.empty(1))]
 
     def draft(
-        self, model: Model, features: mx.array, step: Step, cache: list[LayerCache], pick: Pick
+        self, model: Model, hidden: mx.array, step: Step, cache: list[LayerCache], pick: Pick
     ) -> Draft:
         """As `Drafter.draft`."""
         embedded = look_up(model.embed, step.tokens, model.dtype)
-        x = self.predict(features[:, :, : model.config.hc_mult], embedded, step, cache[0])
+        x = self.predict(hidden[:, :, : model.config.hc_mult], embedded, step, cache[0])
         (logits,) = project(step.backend, x[:, -1:], precise=[model.head])
         return Draft(pick(logits, 0), logits)

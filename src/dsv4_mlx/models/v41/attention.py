@@ -1,16 +1,28 @@
-"""V4.1's attention, in which most layers read the rows and the picks of a layer below."""
+"""V4.1's attention, in which most layers reuse the compressed rows and top-k of a layer below.
+
+What they share travels in `step.shared`: the latest buffers of `rows` and `keys`, the latest top-k
+`indices`, and the `candidates` to which the later indexers are held.
+"""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ...cache import LayerCache, Step
+from ...cache import LayerCache, Step, views
+from ...cache.layer import query_slices
+from ...cache.layout import SharedLayout
 from ...config import LayerPlan
 from ...config.v41 import Config41
 from ...layers.attention import AttentionCore
 from ...layers.linear import Norm, project
-from ...ops.shortlist import Shortlist
+from ...ops.index_queries import IndexQueries
+from ...ops.index_scores import IndexScores, whole_blocks
+from ...ops.pack import PackRows
+from ...ops.shortlist import Shortlist, rows_at
+from ...ops.top_k import TopK
 
 
 class PairCompressor(nn.Module):
@@ -24,10 +36,17 @@ class PairCompressor(nn.Module):
         self.norm = Norm(config.head_dim, config.rms_norm_eps)
 
     def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
-        """`[batch, groups, width]`, not yet normed, for the groups that this chunk completes."""
+        """`[batch, groups, width]`, before the norm, for the groups that this chunk completes."""
         if "wgate" not in self:
             return project(step.backend, x, [self.wkv])[0][:, : step.extents[1].closing]
-        return cache.pool(step, *project(step.backend, x, precise=[self.wkv, self.wgate]))
+        values, gates = project(step.backend, x, precise=[self.wkv, self.wgate])
+        op, ring = cache.layout.compressors["rows"], cache.arrays["open_rows"]
+        op = replace(op, closes=step.extents[op.ratio].closing > 0)
+        views.show_pooling(step, "rows", op, values, gates, mx.array(0), ring)
+        pooled, cache.arrays["open_rows"] = step.backend.run(
+            op, values, gates, step.groups(op.ratio), ring, step.cursor
+        )
+        return pooled
 
 
 class SharedIndexer(nn.Module):
@@ -41,18 +60,47 @@ class SharedIndexer(nn.Module):
         if plan.compresses:
             self.wk = nn.Linear(config.head_dim, width, bias=False)
             self.k_norm = Norm(width, config.rms_norm_eps)
-        self.rope, self.topk = plan.rope, config.index_topk
-        sizes = config.candidate_topk_blocks, config.candidate_block_size
-        self._shortlist = Shortlist(*sizes) if plan.shortlists else None
+        self.rope, self.topk, self.width = plan.rope, config.index_topk, width
+        self.shortlists = plan.shortlists
+        self.blocks, self.block = config.candidate_topk_blocks, config.candidate_block_size
 
-    def __call__(self, q: mx.array, weights: mx.array, step: Step) -> mx.array:
-        source, within = step.shared.source, step.shared.blocks
-        assert source is not None
-        indices, made = source.select(
-            step, self.rope, q, weights, self.topk, self._shortlist, within
-        )
-        step.shared.blocks = made or within
-        return indices
+    def __call__(self, q: mx.array, weights: mx.array, step: Step, cache: LayerCache) -> mx.array:
+        """`[batch, tokens, k]`: the top-k indices of the compressed rows; -1 for none.
+
+        One layer also leaves the best blocks of rows as `candidates`, and the layers above score
+        only those. It leaves none while they would hold every row.
+        """
+        assert isinstance(cache.layout, SharedLayout)
+        run, ratio, heads = step.backend.run, cache.layout.ratio, weights.shape[2]
+        keys, within = cache.layout.key_format(self.width), step.shared.get("candidates")
+        visible, shortlist = step.extents[ratio].visible, Shortlist(self.blocks, self.block)
+        shortlists = self.shortlists and visible > self.blocks * self.block
+        count = whole_blocks(visible if within is None else within.shape[2] * self.block)
+        score = IndexScores(keys, heads, ratio, 0 if within is None else self.block)
+        q = run(IndexQueries(keys, heads), q, step.cos_sin(self.rope))
+        indices, candidates = [], []
+        for at, cursor in query_slices(step, count):
+            only = [] if within is None else [within[:, at]]
+            scores = run(score, q[:, at], weights[:, at], step.shared["keys"], cursor, count, *only)
+            if step.hooked("attn.index_scores"):
+                by_row = _by_row(scores, only[0], self.block, visible) if only else scores
+                step.hook("attn.index_scores", by_row[..., :visible])
+            best = run(TopK(self.topk), scores)
+            indices.append(rows_at(only[0], self.block, best) if only else best)
+            if shortlists:
+                merits = shortlist.merits(scores, cursor, ratio)
+                candidates.append(run(TopK(self.blocks), merits))
+        if shortlists:
+            step.shared["candidates"] = mx.concatenate(candidates, axis=1)
+        return mx.concatenate(indices, axis=1)
+
+
+def _by_row(scores: mx.array, blocks: mx.array, size: int, count: int) -> mx.array:
+    """The candidates' scores, placed among all `count` rows. The others were never scored."""
+    rows = rows_at(blocks, size, mx.broadcast_to(mx.arange(scores.shape[-1]), scores.shape))
+    rows = mx.where((rows >= 0) & (rows < count), rows, count)
+    unscored = mx.full((*scores.shape[:2], count + 1), -mx.inf)
+    return mx.put_along_axis(unscored, rows, scores, axis=-1)
 
 
 class SharedAttention(AttentionCore):
@@ -63,11 +111,16 @@ class SharedAttention(AttentionCore):
 
     def make_rows(self, x: mx.array, step: Step, cache: LayerCache) -> None:
         """Append the rows and the keys that this layer makes, if any. It precedes the call."""
-        compressor, indexer = self.compressor, self.indexer
+        compressor, indexer, layout = self.compressor, self.indexer, cache.layout
         if compressor and indexer and (latent := compressor(x, step, cache)).size:
             (keys,) = project(step.backend, latent, [indexer.wk], norm=compressor.norm)
-            cache.append(step, self.rope, "rows", latent, compressor.norm.weight)
-            cache.append(step, self.rope, "keys", keys, indexer.k_norm.weight)
+            cos_sin = step.group_cos_sin(self.rope, layout.ratio)
+            for name, new, norm in (
+                ("rows", latent, compressor.norm),
+                ("keys", keys, indexer.k_norm),
+            ):
+                op = PackRows(layout.buffers[name], layout.eps)
+                cache.append(step, name, step.backend.run(op, new, norm.weight, cos_sin))
 
     def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
@@ -79,8 +132,11 @@ class SharedAttention(AttentionCore):
 
         window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
         if self.compressor:
-            shared.source = cache
+            shared["rows"], shared["keys"] = cache.arrays["rows"], cache.arrays["keys"]
         if indexer:
-            shared.indices = indexer(index_q[0], weights[0], step)
-        indices = shared.indices if cache.layout.ratio else None
-        return self.output(cache.attend(step, self.rope, q, self.attn_sink, window, indices), step)
+            shared["indices"] = indexer(index_q[0], weights[0], step, cache)
+        rows = indices = None
+        if cache.layout.ratio:
+            rows, indices = shared["rows"], step.hook("attn.selected", shared["indices"])
+        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
+        return self.output(heads, step)

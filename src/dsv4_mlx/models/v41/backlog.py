@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ...backend import Backend
+from ...hooks import Hooks
 
 
 class Backlog(NamedTuple):
@@ -16,8 +16,9 @@ class Backlog(NamedTuple):
     """The position of the first token of `pieces`."""
     joined: bool
     """Whether the decoder's windows stand at `start`. If not, they hold nothing of use."""
-    backend: Backend
-    """The one that the tokens were read with, steering included."""
+    hooks: Hooks
+    """Those that the encoder ran under. The decoder must run under the same."""
+    hidden_layers: tuple[int, ...]
     pieces: tuple[list[mx.array], ...] = ()
     """The encoder's outputs for each chunk, every one `[1, tokens, ...]`."""
 
@@ -26,8 +27,12 @@ class Backlog(NamedTuple):
         return self.start + sum(piece[0].shape[1] for piece in self.pieces)
 
     @property
+    def arrays(self) -> list[mx.array]:
+        return [array for piece in self.pieces for array in piece]
+
+    @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for piece in self.pieces for array in piece)
+        return sum(array.nbytes for array in self.arrays)
 
     def plus(self, piece: list[mx.array]) -> Backlog:
         return self._replace(pieces=(*self.pieces, piece))
@@ -37,7 +42,7 @@ class Backlog(NamedTuple):
         start, pieces = self.start, self.pieces
         while pieces and start + pieces[0][0].shape[1] <= position:
             start, pieces = start + pieces[0][0].shape[1], pieces[1:]
-        return Backlog(start, self.joined and start == self.start, self.backend, pieces)
+        return self._replace(start=start, joined=self.joined and start == self.start, pieces=pieces)
 
     def between(self, start: int, stop: int) -> list[mx.array]:
         at = slice(start - self.start, stop - self.start)

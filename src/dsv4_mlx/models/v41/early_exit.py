@@ -1,10 +1,10 @@
 """Early exit: V4.1's prompt tokens stop after the encoder, and the decoder reads only the tail.
 
 Each decoder layer looks one window back, so the decoder as a whole reaches `lag` tokens back. A
-long call runs the encoder and leaves its output in the history's `Backlog`. Its logits stay lazy,
-on a graph that runs the decoder over that backlog: they are right if the caller looks at them, and
-cost nothing if not, which is how mlx-lm reads a prompt. The first short call, or `model.catch_up`,
-then fills the decoder's windows from the last `lag` tokens.
+long call runs the encoder and leaves its output in the history, as a `Backlog`. Its logits stay
+lazy, on a graph that runs the decoder over that backlog: they are right if the caller looks at
+them, and cost nothing if not, which is how mlx-lm reads a prompt. The first short call, or
+`model.catch_up`, then fills the decoder's windows from the last `lag` tokens.
 
 A backlog is not saved. A cache that is saved with one must read its tail again when it is loaded,
 so call `model.catch_up(cache)` first. Snapshots leave the decoder's windows out as well, so a long
@@ -13,112 +13,170 @@ trim reads `lag` more tokens again than in V4.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
-from ...cache import LayerCache, Step, fork, snapshots
+from ...cache import LayerCache, Step, fork, sequence
 from ...cache.history import History
-from ...cache.step import Built
+from ...cache.step import OnLayer
 from ...errors import Error
+from ...hooks import Hooks
 from ...ops.cursor import RING_SLACK
-from ...runner.overlap import Flow
-from ...runner.runner import Driver, Outputs
+from ...ops.hyper_mix import Streams
+from ...runner.overlap import Overlap
+from ...runner.prefill import PrefillPolicy, Reread
+from ...runner.protocol import Carry, Output
+from ..base import EARLY_EXITS
 from .backlog import Backlog
 from .inputs import in_images
 
-if TYPE_CHECKING:
-    from ..v4.model import Model
-    from .model import Model41
-
-EARLY_EXITS = ("exact", "bounded", "off")
-"""`bounded` replays one window only, as DeepSeek's report does, and is an approximation."""
 _HELD_BACK = 4
 """Encoder layers that take the GPU about as long as the whole decoder's graph takes the host."""
+_SHED_EVERY = 3
+"""Decoder layers between one shortening of the tail and the next, which costs the host a little."""
 
 
-def lag(model: Model41) -> int:
+def lag(model: Any) -> int:
     """How many tokens, the current one included, the decoder reads to give one token's logits."""
     if model.early_exit not in EARLY_EXITS:
         raise Error(f"early_exit is {model.early_exit!r}. Choose one of {', '.join(EARLY_EXITS)}.")
-    layers = 1 if model.early_exit == "bounded" else len(model.layers) - model.split
+    layers = 1 if model.early_exit == "bounded" else len(model.layers) - model.decoder_start
     return layers * (model.config.sliding_window - 1) + 1
 
 
-class SplitDriver(Driver):
-    def _may_stop_early(self, model: Model, tokens: mx.array, cache: list[LayerCache]) -> bool:
+class EarlyExit(PrefillPolicy):
+    def defers(self, model: Any, tokens: mx.array, cache: list[LayerCache], hooks: Hooks) -> bool:
         (batch, count), first = tokens.shape, cache[0]
         if batch > 1 or count <= max(model.config.sliding_window, RING_SLACK):
             return False
         padded = first.unpadded is not None and first.unpadded[0] < count
-        return not (padded or model.backend.watched or model.training or model.early_exit == "off")
+        return not (padded or hooks.observers or model.training or model.early_exit == "off")
 
-    def _is_behind(self, model: Model, history: History, early: bool) -> bool:
-        if history.stale or (backlog := history.backlog) is None:
+    def prefill(
+        self, model: Any, step: Step, cache: list[LayerCache], after: History
+    ) -> tuple[Output, History]:
+        start = after.length - step.tokens.shape[1]
+        backlog = after.deferred or Backlog(start, True, step.hooks, step.hidden_layers)
+        step.on_layer = _spread(step.on_layer, model.decoder_start, len(cache) - 1)
+        backlog = backlog.plus(_encode(model, step, cache))
+        output = _decode(model, fork(cache), after, backlog, start + 1, start, step.on_layer)
+        return output, after._replace(deferred=backlog.since(after.floor - lag(model)))
+
+    def is_behind(
+        self, history: History, hooks: Hooks, hidden_layers: tuple[int, ...], deferring: bool
+    ) -> bool:
+        if history.stale or (backlog := history.deferred) is None:
             return history.stale
-        return not early or backlog.backend != model.backend or backlog.end != history.length
+        alike = (backlog.hooks.salt, backlog.hidden_layers) == (hooks.salt, hidden_layers)
+        return not (deferring and alike and backlog.end == history.length)
 
-    def _mend(self, model: Model, row: list[LayerCache]) -> mx.array | None:
-        model, (history,) = cast("Model41", model), row[0].histories
+    def catch_up(
+        self,
+        model: Any,
+        cache: list[LayerCache],
+        hooks: Hooks,
+        hidden_layers: tuple[int, ...],
+        reread: Reread,
+    ) -> mx.array | None:
+        history = sequence.history_of(cache)
         if history.stale:
             start = history.last_snapshot(history.length - RING_SLACK - lag(model))
-            snapshots.restore(row, start)
-            backlog = Backlog(start, False, model.backend)
-            row[0].histories = (row[0].histories[0]._replace(backlog=backlog),)
-            self._read_again(model, row, history, start, early=True)
-            (history,) = row[0].histories
-        features = None
+            sequence.restore_snapshot(cache, start)
+            sequence.defer(cache, Backlog(start, False, hooks, hidden_layers))
+            reread(history, start, True)
+            history = sequence.history_of(cache)
+        hidden = None
         if history.length:
             # Short trims go back as far as `floor`, so the windows must be right from there on.
-            kept = model.config.sliding_window + RING_SLACK
-            first, pace = history.length - kept, Flow(row, row).pace
-            features = _decode(model, row, history, history.floor, first, pace)[1]
-            mx.eval(features, [entry.arrays for entry in row])
-        row[0].histories = (history._replace(backlog=None),)
-        return features
-
-    def _stop_early(
-        self, model: Model, step: Step, work: list[LayerCache], after: History
-    ) -> tuple[Outputs, History]:
-        model, start = cast("Model41", model), after.length - step.tokens.shape[1]
-        backlog = after.backlog or Backlog(start, True, model.backend)
-        step.built = _spread(step.built, model.split, len(work) - 1)
-        after = after._replace(backlog=backlog.plus(model.encode(step, work)))
-        assert after.backlog is not None
-        outputs = _decode(model, fork(work), after, start + 1, start, step.built)
-        return outputs, after._replace(backlog=after.backlog.since(after.floor - lag(model)))
+            first = history.length - model.config.sliding_window - RING_SLACK
+            launch, backlog = Overlap(cache, cache).launch_and_throttle, history.deferred
+            hidden = _decode(model, cache, history, backlog, history.floor, first, launch).hidden
+            mx.eval(hidden, [entry.arrays for entry in cache])
+        sequence.defer(cache, None)
+        return hidden
 
 
-def _spread(pace: Built, split: int, last: int) -> Built:
-    """Pace the encoder's last layers over the building of the decoder's, to keep the GPU busy."""
-    first, paced = max(split - _HELD_BACK, 0), -1
+def _encode(model: Any, step: Step, cache: list[LayerCache]) -> list[mx.array]:
+    """The forward pass as far as the last compressed rows, which the decoder's first layer makes.
 
-    def built(number: int) -> None:
-        nonlocal paced
-        due = min(number, first + (number - first) * (split - first) // max(last - first, 1))
-        while paced < due:
-            paced += 1
-            pace(paced)
-
-    return built
+    It gives that layer's first Hyper-Connection's results, then the hidden states so far.
+    """
+    first = model.decoder_start
+    streams, hidden, _ = model.forward(step, cache, layers=range(first), head=False)
+    step.layer = first
+    begun = model.layers[first].begin(streams, step, cache[first])
+    step.on_layer(first)
+    return [*begun, *hidden]
 
 
 def _decode(
-    model: Model41, row: list[LayerCache], history: History, length: int, first: int, built: Built
-) -> Outputs:
+    model: Any,
+    cache: list[LayerCache],
+    history: History,
+    backlog: Backlog,
+    length: int,
+    first: int,
+    on_layer: OnLayer,
+) -> Output:
     """Run the decoder to the end of `history`, so that it is right for any `length` from that on.
 
-    The outputs begin at position `first`, or with the first token that is read. `row` is updated.
+    The output begins at position `first`, or with the first token that is read. `cache` is updated.
     """
-    backlog, stop = history.backlog, history.length
-    assert backlog is not None
-    start = max(backlog.start, length - lag(model))
+    start, stop = max(backlog.start, length - lag(model)), history.length
     ids = history.tokens.last(stop - start)
-    step = Step.at(backlog.backend, mx.array(ids[None]), [start], [stop - start])
+    step = Step.at(model.backend, mx.array(ids[None]), [start], [stop - start])
+    step.hooks, step.hidden_layers, step.on_layer = backlog.hooks, backlog.hidden_layers, on_layer
     step.ringless = start > backlog.start or not backlog.joined
     if (visual := in_images(model, history, ids, start)).any():
         step.inputs = {"visual": mx.array(visual[None])}
-    step.built = built
-    for entry in row:
+    for entry in cache:
         entry.reserve(1, 0)  # A row that was taken from a batch has no room to spare.
-    return model.decode(backlog.between(start, stop), step, row, max(first - start, 0))
+
+    values, x, mix, *hidden = backlog.between(start, stop)
+    step.layer = index = model.decoder_start
+    streams = model.layers[index].sublayers(values, x, mix, step, cache[index])
+    carry = Carry(streams, (*hidden, *[streams.mean()] * (index in step.hidden_layers)))
+    unwanted = max(first - start, 0)
+    for at in range(index + 1, len(cache), _SHED_EVERY):
+        # Each layer looks one window back, so the higher ones need ever fewer tokens.
+        reach = (len(cache) - at) * (model.config.sliding_window - 1)
+        if unwanted > reach:
+            step, carry, unwanted = *_without_first(unwanted - reach, step, carry), reach
+        layers = range(at, min(at + _SHED_EVERY, len(cache)))
+        carry = model.forward(step, cache, carry, layers, head=False)
+    step, carry = _without_first(unwanted, step, carry)
+    return model.forward(step, cache, carry, range(0)).output()
+
+
+def _without_first(count: int, step: Step, carry: Carry) -> tuple[Step, Carry]:
+    """The same pass without its first `count` tokens, for layers that make no compressed rows."""
+    if not count:
+        return step, carry
+    by_token = {n: step.shared[n][:, count:] for n in ("indices", "candidates") if n in step.shared}
+    step = replace(
+        step,
+        tokens=step.tokens[:, count:],
+        cursor=step.cursor + mx.array([count, -count]),
+        tables={},
+        inputs={name: values[:, count:] for name, values in step.inputs.items()},
+        shared=step.shared | by_token,
+        ringless=True,
+    )
+    streams = Streams(*(part[:, count:] for part in carry.streams))
+    return step, Carry(streams, tuple(hidden[:, count:] for hidden in carry.hidden))
+
+
+def _spread(launch: OnLayer, split: int, last: int) -> OnLayer:
+    """Hold the encoder's last layers back, so that the GPU has work while the decoder is built."""
+    first, launched = max(split - _HELD_BACK, 0), -1
+
+    def on_layer(index: int) -> None:
+        nonlocal launched
+        due = min(index, first + (index - first) * (split - first) // max(last - first, 1))
+        while launched < due:
+            launched += 1
+            launch(launched)
+
+    return on_layer

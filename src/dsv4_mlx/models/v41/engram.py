@@ -5,14 +5,14 @@ from __future__ import annotations
 import mlx.core as mx
 import mlx.nn as nn
 
-from ...backend import Backend
+from ...cache import Step
 from ...config.v41 import Config41
 from ...layers.linear import project
 from ...ops.engram import EngramGate
 
 
 class Engram(nn.Module):
-    """Its table is no parameter: that stays on disk, and `models.ngrams` reads rows from it."""
+    """Its table stays on disk and is not a parameter. `ngrams` reads rows from it."""
 
     def __init__(self, config: Config41) -> None:
         super().__init__()
@@ -22,17 +22,18 @@ class Engram(nn.Module):
         self.wkv = nn.Linear(config.engram.lookups * self.codes, (copies + 1) * width, bias=False)
         self.q_weight, self.k_weight = mx.ones((copies, width)), mx.ones((copies, width))
 
-    def __call__(
-        self, values: mx.array, rows: mx.array, visual: mx.array | None, backend: Backend
-    ) -> mx.array:
+    def __call__(self, values: mx.array, rows: mx.array, step: Step) -> mx.array:
         """The streams `[batch, tokens, copies, hidden]`, with the memory of `rows` added.
 
         `rows` is uint8 `[batch, tokens, lookups, bytes]`: a row's FP8 codes, then their scales.
-        Nothing is added where `visual` is true.
+        Nothing is added to an image's tokens.
         """
         parts = mx.split(mx.stop_gradient(rows), [self.codes], axis=-1)
         codes, scales = (part.flatten(2) for part in parts)
         x = mx.dequantize(codes.view(mx.uint32), scales, mode="mxfp8", dtype=values.dtype)
-        (kv,) = project(backend, x, [self.wkv])
+        (kv,) = project(step.backend, x, [self.wkv])
         op = EngramGate(values.dtype, values.shape[2], values.shape[3], self.eps)
-        return backend.run(op, values, kv, self.q_weight, self.k_weight, visual)[0]
+        visual = step.inputs.get("visual")
+        added, gates = step.backend.run(op, values, kv, self.q_weight, self.k_weight, visual)
+        step.show("engram.gates", lambda: gates)
+        return added

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from ...cache.history import History
 from ...cache.images import Image
 from ...errors import Error
 from .vision import embed_image
-
-if TYPE_CHECKING:
-    from .model import Model41
 
 
 class _Arrays(Mapping[str, mx.array]):
@@ -44,7 +42,7 @@ class HostInputs:
         return HostInputs()
 
     def gather(
-        self, model: Model41, tokens: mx.array, histories: Sequence[History]
+        self, model: nn.Module, tokens: mx.array, histories: Sequence[History]
     ) -> Mapping[str, mx.array]:
         """`Step.inputs` for the tokens that follow each history."""
         ngrams, images = model.ngrams, any(history.images for history in histories)
@@ -69,7 +67,7 @@ class HostInputs:
         reads = ngrams.lookup(ids) if ngrams else []
         return _Arrays({f"engram.{table}": read for table, read in enumerate(reads)}, inputs)
 
-    def _embedded(self, model: Model41, history: History, count: int) -> mx.array:
+    def _embedded(self, model: nn.Module, history: History, count: int) -> mx.array:
         """`[count, hidden]`: the images' embeddings at the next positions, and zeros elsewhere."""
         out, at = mx.zeros((count, model.config.hidden_size), model.dtype), history.length
         for image in history.images:
@@ -79,7 +77,7 @@ class HostInputs:
                 out[start - at : stop - at] = whole[start - image.start : stop - image.start]
         return out
 
-    def _embedding(self, model: Model41, image: Image) -> mx.array:
+    def _embedding(self, model: nn.Module, image: Image) -> mx.array:
         if self._latest is None or self._latest[0] is not image:
             vision, (height, width, _) = model.config.vision, image.pixels.shape
             assert vision is not None
@@ -100,7 +98,7 @@ class HostInputs:
         return self._latest[1]
 
 
-def in_images(model: Model41, history: History, ids: np.ndarray, first: int) -> np.ndarray:
+def in_images(model: nn.Module, history: History, ids: np.ndarray, first: int) -> np.ndarray:
     """Which of `ids`, the first of them at position `first`, belong to an image."""
     inside = np.zeros(len(ids), bool)
     for image in history.images:

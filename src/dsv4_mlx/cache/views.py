@@ -1,0 +1,53 @@
+"""Values that never leave the kernels. When a hook wants one, the op's reference computes it."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+
+from ..ops.attend import Attend, KVView
+from ..ops.compress import Pooling
+from .step import Step
+
+POOLING = {"rows": "attn.pooling", "keys": "attn.index_pooling"}
+"""The hook point of each buffer's compressor."""
+
+_ATTENTION = ("attn.weights.window", "attn.weights.compressed", "attn.weights.sink", "attn.shares")
+_ATTENTION_TOKENS = 128
+"""Attention weights are computed for this many tokens at a time, to bound scratch memory."""
+
+
+def show_pooling(
+    step: Step,
+    buffer: str,
+    op: Pooling,
+    values: mx.array,
+    gates: mx.array,
+    ape: mx.array,
+    ring: mx.array,
+) -> None:
+    """Each token's weight in each compressed row that this chunk completes."""
+
+    def weights() -> mx.array:
+        if groups := step.extents[op.ratio].closing:
+            return op.pooling(mx.stack([values, gates], axis=2), ape, ring, step.cursor, groups)[0]
+        return mx.zeros((values.shape[0], 0, op.span, op.rows.width))
+
+    step.show(POOLING[buffer], weights)
+
+
+def show_attention(
+    step: Step, op: Attend, q: mx.array, cos_sin: mx.array, sinks: mx.array, view: KVView
+) -> None:
+    """The softmax weights of the window, the compressed rows and the sink."""
+    if not step.hooked(*_ATTENTION):
+        return
+    for start in range(0, q.shape[1], _ATTENTION_TOKENS):
+        at = slice(start, min(start + _ATTENTION_TOKENS, q.shape[1]))
+        window, *middle, sink = op.weights(q, cos_sin, sinks, view, step.cursor, at)[0]
+        compressed = middle[0] if middle else sink[..., :0]
+        # The op weighs every row that any of these tokens sees. Each token has its own band.
+        band = mx.arange(at.stop - start)[:, None] + mx.arange(op.window)
+        window = mx.take_along_axis(window, band[None, :, None], axis=-1)
+        shares = mx.stack([part.sum(axis=-1) for part in (window, compressed, sink)], axis=-1)
+        for kind, value in zip(_ATTENTION, (window, compressed, sink[..., 0], shares), strict=True):
+            step.hook(kind, value)

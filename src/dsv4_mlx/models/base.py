@@ -1,0 +1,116 @@
+"""What every model offers its callers. A variant adds its modules and its `forward`."""
+
+from __future__ import annotations
+
+import copyreg
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..backend import Backend
+from ..cache import Cache, LayerCache, Layout
+from ..cache.history import History
+from ..config import Config
+from ..errors import Error
+from ..hooks import Hooks
+from ..runner.runner import Runner
+
+EARLY_EXITS = ("exact", "bounded", "off")
+"""`bounded` replays one window only, as DeepSeek's report does, and is an approximation."""
+
+# MLX's types cannot be copied, and a model holds some. A name tells `copy` to share them.
+copyreg.pickle(mx.Dtype, lambda dtype: str(dtype).removeprefix("mlx.core."))
+
+
+class Model(nn.Module):
+    """A DeepSeek V4 language model. `dsv4_mlx.load` builds one from a checkpoint."""
+
+    early_exit = "exact"
+    """For a model that can skip layers for most of a prompt: one of `EARLY_EXITS`."""
+    first_layer = 0
+    """The number of `layers[0]`. Only a later stage of a pipeline starts above 0."""
+    load_drafter: Callable[[Model], Any] | None = None
+    """Reads a drafter that the checkpoint has, and that was left out to save memory."""
+    pending: Callable[[], None] | None = None
+    """What `lazy=True` put off until the first call."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dtype: mx.Dtype = mx.float32,
+        backend: Backend | None = None,
+        round_trips: bool = True,
+    ) -> None:
+        super().__init__()
+        self.config, self.dtype, self.round_trips = config, dtype, round_trips
+        self.backend, self.hooks, self.runner = backend or Backend(), Hooks(), Runner()
+
+    def __call__(self, tokens: mx.array, cache: list[LayerCache] | None = None) -> mx.array:
+        """Token ids `[batch, tokens]` -> float32 logits `[batch, tokens, vocabulary]`.
+
+        With a cache, the tokens follow those that it has read, and it reads these too.
+        """
+        return self.read(tokens, cache)[0]
+
+    def read(
+        self,
+        tokens: mx.array,
+        cache: list[LayerCache] | None = None,
+        *,
+        hidden_layers: tuple[int, ...] = (),
+    ) -> tuple[mx.array, mx.array]:
+        """The logits, and the final residual streams `[batch, tokens, streams, hidden]`.
+
+        For a drafter, the mean of the streams after each of `hidden_layers` is appended to those.
+        """
+        self.materialize()
+        return self.runner.read(self, tokens, cache, hidden_layers)
+
+    def catch_up(
+        self, cache: list[LayerCache], *, hidden_layers: tuple[int, ...] = ()
+    ) -> mx.array | None:
+        """Do now what the next call would do first: recompute after a trim, or an early exit.
+
+        After an early exit of one sequence it gives the hidden states of the latest tokens, as
+        `read` does: at most a window of them and 16 more.
+        """
+        self.materialize()
+        return self.runner.catch_up(self, cache, hidden_layers)
+
+    def make_cache(self) -> list[LayerCache]:
+        """An empty cache, one entry per layer."""
+        return Cache(LayerCache(self.layout(layer)) for layer in self.layers)
+
+    def materialize(self) -> None:
+        """Read and check the weights of a model that was loaded lazily."""
+        if self.pending is not None:
+            self.pending()
+            self.pending = None
+
+    def _repr_html_(self) -> str:
+        from ..explore.display import model_html
+
+        return model_html(self)
+
+    # A variant may override the rest.
+
+    def layout(self, layer: nn.Module) -> Layout:
+        """What that layer caches."""
+        return Layout.of(self.config, layer.plan, self.dtype, self.round_trips)
+
+    def prefetch(self, tokens: Sequence[int] | np.ndarray) -> None:
+        """A hint that these tokens will be read next, for whatever must come from disk."""
+
+    def host_inputs(self, tokens: mx.array, histories: Sequence[History]) -> Mapping[str, mx.array]:
+        """`Step.inputs`: what only the host can make for the tokens that follow each history."""
+        if any(history.images for history in histories) and "vision" not in self:
+            raise Error("This model has no vision tower, so it cannot read images. V4.1 has one.")
+        return {}
+
+    def cache_settings(self) -> list[str]:
+        """All that decides what its cache holds, other than the config, dtype and weights."""
+        return []

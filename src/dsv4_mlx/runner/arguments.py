@@ -1,0 +1,69 @@
+"""Refuses tokens and caches that a model cannot run on, with the reason."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..cache import Layout
+from ..cache.history import History
+from ..cache.sequence import histories_of
+from ..errors import Error
+from .protocol import Runnable
+
+
+def as_token_ids(tokens: Any) -> mx.array:
+    tokens = tokens if isinstance(tokens, mx.array) else mx.array(tokens)
+    if tokens.ndim != 2 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
+        raise Error(
+            f"The model takes integer token ids of shape [batch, tokens], not {tokens.dtype} of "
+            f"shape {list(tokens.shape)}. For one prompt, pass mx.array([tokenizer.encode(text)])."
+        )
+    return tokens.astype(mx.int32)
+
+
+class CacheCheck:
+    """Runs before every call, so it keeps the model's layouts from one to the next."""
+
+    def __init__(self) -> None:
+        self._key: Any = None
+        self._layouts: list[Layout] = []
+
+    def __call__(self, model: Runnable, cache: Any, batch: int | None) -> None:
+        key = ([layer.plan for layer in model.layers], model.dtype, model.round_trips)
+        if key != self._key:
+            self._key, self._layouts = key, [model.layout(layer) for layer in model.layers]
+        if [getattr(entry, "layout", None) for entry in cache] != self._layouts:
+            raise Error(
+                "This cache was not made for this model, or for its dtype and round_trips. "
+                "Start from model.make_cache()."
+            )
+        if cache[0].layout is not self._layouts[0]:
+            # With the very same objects, the comparison above is instant in every later call.
+            for entry, layout in zip(cache, self._layouts, strict=True):
+                entry.layout = layout
+        for held in (histories_of(cache), cache[0].unpadded):
+            if held and batch and len(held) != batch:
+                raise Error(
+                    f"The cache holds {len(held)} sequences, but the call has {batch}. "
+                    "Keep the batch size, or start from model.make_cache()."
+                )
+
+
+def tokens_to_reread(model: Runnable, history: History, start: int, salt: str) -> np.ndarray:
+    """The ids from `start` on, if reading them again now would give what it gave then."""
+    if history.read_under(start) - {salt}:
+        raise Error(
+            f"This cache was trimmed, so tokens {start} to {history.length} must be read again, "
+            "but they were read under other steering than is in force now. Call "
+            f"dsv4_mlx.cache.rewind(cache, {history.length}) and feed them as you want them read."
+        )
+    tokens = history.tokens.read()[start:]
+    if tokens.max(initial=0) >= model.config.vocab_size:
+        raise Error(
+            f"This cache holds token id {tokens.max()}, which the model does not have. "
+            "Start from model.make_cache()."
+        )
+    return tokens
