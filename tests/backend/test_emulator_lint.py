@@ -52,6 +52,8 @@ PLANTED = [
     ("rvalue reference", "void f(thread int&& v) {}", ""),
     ("pointer or reference to a pointer", "void f(device float** p) {}", ""),
     ("PointerToIntegral cast", "size_t f(device float* p) { return (size_t)p; }", ""),
+    ("address of a vector's component", "", "float2 v = 0; thread float* p = &v.y;"),
+    ("address of a vector's component", "", "float2 v = 0; thread float* p = &(v[1]);"),
     ("StmtExpr", "", "int v = ({ 1; });"),
     ("BinaryConditionalOperator", "", "int v = 1; v = v ?: 2;"),
     ("CXXForRangeStmt", "", "int each[2] = {}; for (int v : each) {}"),

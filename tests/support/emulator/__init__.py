@@ -18,7 +18,7 @@ Some valid Metal does not compile here, even once the lint allows it:
 Some mistakes go unseen, or show only as wrong results:
 
 - a pointer that leaves a thread's own array, and `thread T*` deduced from another address space;
-- overflow of a signed integer, which wraps here;
+- a reference to a vector's component;
 - two threads that write the same byte with no barrier between them;
 - a read that happens to run before the write that it races with, if both are in one SIMD group
   or are in different threadgroups. Another order of threads raises the `Fault`.

@@ -15,7 +15,7 @@ from .lint import lint
 from .translate import translate
 
 _HERE = Path(__file__).parent
-_CHECKS = "array-bounds,integer-divide-by-zero,shift-exponent,return"
+_CHECKS = "array-bounds,integer-divide-by-zero,shift-exponent,signed-integer-overflow,return"
 _TO_IR = [
     # As on Metal, half arithmetic rounds at every step.
     "-fexcess-precision=16",

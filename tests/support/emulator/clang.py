@@ -13,7 +13,7 @@ COMMON = [
 ]
 CXX = [
     *("-x", "c++", "-std=c++23", "-nostdinc", "-fno-exceptions", "-fno-rtti"),
-    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
+    *("-fno-strict-aliasing", "-fno-math-errno"),
 ]
 METAL = [
     *("-isystem", str(Path(__file__).with_name("include"))),

@@ -47,6 +47,7 @@ _STOPS = {
 }
 # By the number that clang gives llvm.ubsantrap, and by `Trap` in runtime/abi.h.
 _TRAPS = {
+    **dict.fromkeys((0, 12, 13, 21), "overflow of a signed integer"),
     3: "integer division by zero or overflow",
     11: "a function ends without returning a value",
     18: "array index out of bounds",

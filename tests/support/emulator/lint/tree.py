@@ -26,6 +26,10 @@ _OWN = re.compile(r"-(?:\w+Decl|Function|CXXMethod) (0x\w+)")
 _REFERENCE = re.compile(r" Function (0x\w+) '(?!__builtin)(\w+)'")
 _POSITION = re.compile(r"([^\s<,']+):(\d+):\d+")
 _CONSTANT = re.compile(r"\bconstant\b|address_space\(2\)")
+# `&v.x` and `&v[i]`. Here a vector is a struct; on Metal its components have no address.
+_COMPONENT_ADDRESS = re.compile(
+    r"prefix '&'.*\n(?:.*-ParenExpr .*\n)*(?:.*-MemberExpr .*\n.*Components|.*-CXXOperatorCallExpr)"
+)
 _FUNCTIONS = {"FunctionDecl", "CXXMethodDecl"}
 _RECORDS = {"CXXRecordDecl", "ClassTemplateSpecializationDecl"}
 _RECORDS |= {"ClassTemplatePartialSpecializationDecl"}
@@ -55,6 +59,9 @@ class Tree:
         self.uses: dict[Use, int] = {}
         """Where in the dump each use first appears."""
         self._walk()
+        if match := _COMPONENT_ADDRESS.search(self._dump):
+            start = self._dump.rfind("\n", 0, match.start()) + 1
+            self.uses["nodes", "address of a vector's component"] = start
 
     def line_of(self, use: Use) -> int:
         """The dump names a file or a line only when it changes, so this reads from the start."""
