@@ -89,10 +89,11 @@ class _Rewriter:
         kind = Kind.READ if verb == "load" else Kind.WRITE
         size = int(count or 1) * _SCALAR_BYTES.get(scalar, 8)
         space = re.findall(r"addrspace\(\d\)", match[0])[-1]
+        in_threadgroup = int(space == "addrspace(3)")
         return (
             f"  {fresh}.a = ptrtoint ptr {space} {pointer} to i64\n"
             f"  {fresh}.p = call ptr @emu_access(i64 {kind.value}, i64 {site}, i64 {fresh}.a, "
-            f"i64 {size}, i64 {alignment}){_debug_location(tail)}\n"
+            f"i64 {size}, i64 {alignment}, i1 zeroext {in_threadgroup}){_debug_location(tail)}\n"
             f"{head}, ptr {fresh}.p, align 1{tail}"
         )
 

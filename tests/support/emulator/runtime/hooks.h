@@ -16,13 +16,16 @@ emu::u64 emu_site();
 emu::u64 emu_threadgroup(emu::u64 index, emu::u64 size);
 
 __attribute__((always_inline)) char* emu_access(
-    emu::u64 kind, emu::u64 site, emu::u64 address, emu::u64 size, emu::u64 alignment) {
+    emu::u64 kind, emu::u64 site, emu::u64 address, emu::u64 size, emu::u64 alignment,
+    bool in_threadgroup) {
   const emu::Region& region = emu_regions[(address >> emu::kRegionShift) % emu::kRegions];
   const emu::u64 offset = address - region.start;
   const bool outside = (offset | (region.size - size - offset)) >> 63;
   if (outside || (address & (alignment - 1))) emu_fault(kind, site, address, size, alignment);
-  if (region.stamps) emu_stamp(kind, site, address, size);
-  else if (kind == emu::kWrite) emu_fault(kind, site, address, size, alignment);
+  const bool stamped = in_threadgroup || kind == emu::kWrite;
+  if (stamped && !region.stamps) emu_fault(kind, site, address, size, alignment);
+  // A read of device memory is nearly always of an input, which has no stamps.
+  if (stamped || __builtin_expect(region.stamps != nullptr, 0)) emu_stamp(kind, site, address, size);
   return region.data + offset;
 }
 

@@ -34,36 +34,44 @@ struct Order {
       if (flags >> memory & 1) simd_fenced[memory][simdgroup] = clock;
   }
 
-  // Both return the stamp of an access that nothing orders before this one, or zero.
+  // Both return the stamp of an access that nothing orders before this one, or zero. Nearly all
+  // accesses are settled by one comparison of all their bytes.
   template <u32 N>
-  u32 read(const u32* __restrict writes, u32* __restrict reads, u32 memory, u32 thread) const {
-    const u32 first = started, fence = fenced[memory], since = met, now = clock | thread;
-    const u32 simd_fence = simd_fenced[memory][thread / kLanes];
-    // Threadgroup memory holds nothing of an earlier group's; the scheduler has overwritten it.
-    const u32 foreign_below = memory ? 0 : first;
-    u32 clash = 0;
-    for (u32 i = 0; i < N; ++i) {
-      const u32 stamp = writes[i], apart = (stamp ^ thread) % kTick;
-      const bool ordered = (stamp < fence) | !apart | ((apart < kLanes) & (stamp < simd_fence));
-      const u32 found = !ordered | (stamp < foreign_below) ? stamp : 0;
-      clash = found > clash ? found : clash;
-      reads[i] = reads[i] < since ? now : reads[i];
-    }
-    return clash;
+  __attribute__((always_inline)) u32 read(u32* writes, u32* reads, u32 memory, u32 thread) const {
+    typedef u32 Stamps __attribute__((ext_vector_type(N), aligned(4)));
+    Stamps& first_reads = *(Stamps*)reads;
+    first_reads = first_reads < met ? Stamps(clock | thread) : first_reads;
+    if (memory && __builtin_reduce_max(*(Stamps*)writes) < fenced[memory]) return 0;
+    return unordered_write(writes, N, memory, thread);
   }
 
   // A read has its value before its thread goes on, so a barrier needs no flags to protect it.
-  // SIMD groups run one after another, so if another has read this byte, the first reader is in one.
+  // SIMD groups run one after another, so if another has read a byte, the first reader is in one.
   template <u32 N>
-  u32 write(u32* __restrict writes, const u32* __restrict reads, u32 thread) const {
-    const u32 since = met, now = clock | thread;
-    u32 clash = 0;
-    for (u32 i = 0; i < N; ++i) {
-      const u32 found = (reads[i] >= since) & ((reads[i] ^ thread) % kTick >= kLanes) ? reads[i] : 0;
-      clash = found > clash ? found : clash;
-      writes[i] = now;
+  __attribute__((always_inline)) u32 write(u32* writes, u32* reads, u32 thread) const {
+    typedef u32 Stamps __attribute__((ext_vector_type(N), aligned(4)));
+    *(Stamps*)writes = clock | thread;
+    if (__builtin_reduce_max(*(Stamps*)reads) < met) return 0;
+    return unordered_read(reads, N, thread);
+  }
+
+ private:
+  __attribute__((noinline))
+  u32 unordered_write(const u32* writes, u32 size, u32 memory, u32 thread) const {
+    for (u32 i = 0; i < size; ++i) {
+      const u32 stamp = writes[i], apart = (stamp ^ thread) % kTick;
+      // Threadgroup memory holds nothing of an earlier group's; the scheduler has overwritten it.
+      if (stamp && stamp < started && !memory) return stamp;
+      if (stamp < fenced[memory] || !apart) continue;
+      if (apart >= kLanes || stamp >= simd_fenced[memory][thread / kLanes]) return stamp;
     }
-    return clash;
+    return 0;
+  }
+
+  __attribute__((noinline)) u32 unordered_read(const u32* reads, u32 size, u32 thread) const {
+    for (u32 i = 0; i < size; ++i)
+      if (reads[i] >= met && (reads[i] ^ thread) % kTick >= kLanes) return reads[i];
+    return 0;
   }
 };
 

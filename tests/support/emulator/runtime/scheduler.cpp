@@ -210,6 +210,8 @@ extern "C" void emu_fault(u64 kind, u64 site, u64 address, u64 size, u64 alignme
 extern "C" void emu_stamp(u64 kind, u64 site, u64 address, u64 size) {
   if (size == 4) return stamp<4>(kind, site, address);
   if (size == 16) return stamp<16>(kind, site, address);
+  if (size == 8) return stamp<8>(kind, site, address);
+  if (size == 2) return stamp<2>(kind, site, address);
   for (u64 i = 0; i < size; ++i) stamp<1>(kind, site, address + i);
 }
 
