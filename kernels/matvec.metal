@@ -41,7 +41,7 @@ DECODERS(MULTIPLY)
 // The RMSNorm's weight went into the products. Its 1 / RMS is one factor for each token.
 for (int token = simd; NORMED && token < tokens; token += SIMDS) {
   float squares = 0.0f;
-  UNROLL for (int chunk = 0; chunk < COLUMNS / 8; chunk += 32) {
+  UNROLL_TWICE for (int chunk = 0; chunk < COLUMNS / 8; chunk += 32) {
     float v[8] = {};
     const int at = chunk + int(lane);
     if (at < COLUMNS / 8) dsv4::load_chunk<T>(inputs.words, token * inputs.stride + at, v);

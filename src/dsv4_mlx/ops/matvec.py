@@ -170,9 +170,9 @@ class MatVec(Op):
         if tiled:
             return min(max(self.columns // 256, 1), 8)
         # A pass of a SIMD group takes 32 columns a lane. Threadgroups with few rows give each
-        # pass a SIMD group of its own, and the others split only long rows.
+        # pass a SIMD group of its own, and the others split a row in two.
         passes, bands = -(-self.columns // (32 * SIMD)), -(-self.block // _BAND)
-        return min(passes, 8) if bands == 1 else bands * (2 if passes >= 4 else 1)
+        return min(passes, 8) if bands == 1 else bands * min(passes, 2)
 
     def unsupported(self) -> str | None:
         if len(self.formats) > MAX_MATRICES:
