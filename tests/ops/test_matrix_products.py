@@ -82,6 +82,12 @@ def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
         assert plans == [Plan.MATVEC] * 2 + beyond
 
 
+@each_table
+def test_a_one_row_head_with_ragged_columns_is_no_fallback(tuning):
+    matrix = random_matrix(Dense(BF16), Draw(), 1, 320)
+    assert linear.plan_for(DryRun("metal", tuning), matrix, 5, 320, F32, F32) is Plan.EXACT
+
+
 def test_matrices_of_a_few_rows(kernels):
     draw = Draw()
     x = draw.normal(1, 128)

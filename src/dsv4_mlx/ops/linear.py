@@ -16,6 +16,7 @@ from .matvec import (
     MAX_MATRICES,
     MAX_TOKENS,
     TILE_COLUMNS,
+    TILE_ROWS,
     MatVec,
     rows_per_threadgroup,
     token_bucket,
@@ -59,6 +60,9 @@ def plan_for(
         return Plan.MLX
     # Too small to merit a kernel: narrower than a tile, or passed in Metal's constant memory.
     if columns < TILE_COLUMNS or matrix.planes[-1].size < DEVICE_FROM:
+        return Plan.EXACT
+    # Nor does a head of a few rows merit a warning that its columns do not fill whole tiles.
+    if matrix.rows < TILE_ROWS and columns % TILE_COLUMNS:
         return Plan.EXACT
     if tokens <= MAX_TOKENS:
         return Plan.MATVEC
