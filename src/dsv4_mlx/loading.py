@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .backend import Backend, open_backend
-from .checkpoint import build, drafters, memory
+from .checkpoint import adapters, build, drafters, memory
 from .checkpoint.checkpoint import Checkpoint, open_checkpoint
 from .checkpoint.matching import Entry
 from .checkpoint.sources import Source, fetch, locate
@@ -27,23 +27,26 @@ def load(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    adapter_path: adapters.AdapterPath = None,
 ) -> tuple[Model, TokenizerWrapper]:
     """Load a model and its tokenizer, ready for `mlx_lm.generate`.
 
     Args:
-        source: A folder, a .gguf file, a hub id, or `hub/id:file` with a GGUF's name or a pattern
-            for it. Without one, the small demo model.
+        source: A short name from `dsv4 models`, a folder, a .gguf file, a hub id, or `hub/id:file`
+            with a GGUF's name or a pattern for it. Without one, the small demo model.
         dtype: Of activations: bfloat16 (the default on a GPU) or float32 (on the CPU).
         backend: `auto`, `metal`, `cuda` or `reference`. A named backend runs or raises.
         round_trips: False turns off the FP8 and FP4 rounding of cache rows and indexer queries.
         lazy: Check every name, type and shape, but read no weight until the first call.
         revision: A branch, tag or commit on the hub.
+        adapter_path: A folder that mlx-lm's `lora` wrote.
     """
     options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
+    adapter = adapters.find(adapter_path)
     checkpoint = _open(source, revision, lazy)
     # Before the weights, so that a fault in it does not cost minutes.
     tokenizer = tokenizer_of(checkpoint)
-    return _build(checkpoint, *options), tokenizer
+    return adapters.attach(_build(checkpoint, *options), adapter), tokenizer
 
 
 def load_model(
@@ -54,10 +57,12 @@ def load_model(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    adapter_path: adapters.AdapterPath = None,
 ) -> Model:
     """As `load`, but the model alone: the checkpoint needs no tokenizer."""
     options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
-    return _build(_open(source, revision, lazy), *options)
+    adapter = adapters.find(adapter_path)
+    return adapters.attach(_build(_open(source, revision, lazy), *options), adapter)
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:

@@ -20,6 +20,9 @@ _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 class Folder:
     """A folder on this machine. `hub.Repository` is one that has not been downloaded."""
 
+    drafter: str | None = None
+    """For a model from the catalogue, the source of a drafter that is published apart."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

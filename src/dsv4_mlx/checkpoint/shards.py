@@ -41,10 +41,10 @@ def shard_names(folder: Folder) -> list[str]:
 
 
 def list_tensors(folder: Folder) -> list[Tensor]:
-    return [tensor for name in shard_names(folder) for tensor in _read_header(folder, name)]
+    return [tensor for name in shard_names(folder) for tensor in read_header(folder, name)]
 
 
-def _read_header(folder: Folder, name: str) -> list[Tensor]:
+def read_header(folder: Folder, name: str) -> list[Tensor]:
     label = folder.label(name)
     with folder.open(name) as (file, size):
         if size < 8:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..errors import Error
 from ..progress import amount
-from . import shards
+from . import catalogue, shards
 from .checkpoint import config_from, read_config
 from .folder import Folder, parts_of
 from .hub import Repository, Unreachable, downloaded
@@ -34,6 +34,10 @@ def locate(source: Source, revision: str | None = None) -> Location:
     """Find a checkpoint without downloading it."""
     if source is None:
         source = DEMO
+    if listed := catalogue.named(source):
+        location = locate(listed.source, revision)
+        location.folder.drafter = listed.drafter
+        return location
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise Error(f"{source!r} names no model. Give a folder, a .gguf file or a hub id.")
     text = os.fspath(source)
@@ -55,6 +59,20 @@ def locate(source: Source, revision: str | None = None) -> Location:
     )
 
 
+def needs_our_loader(source: str | os.PathLike[str]) -> bool:
+    """Whether it is a short name or names a GGUF, which mlx-lm's loader cannot read."""
+    text = os.fspath(source)
+    if os.path.isdir(path := os.path.expanduser(text)):
+        return _choose(Folder(Path(path)), None).gguf is not None
+    hub_id = _HUB_ID.fullmatch(text)
+    return bool(
+        catalogue.named(text)
+        or (hub_id and hub_id[2])
+        or text.lower().endswith((".gguf", "-gguf"))
+        or set(text) & set("*?")
+    )
+
+
 def fetch(location: Location, approve: Callable[[int], None] | None = None) -> Location:
     """Download the checkpoint unless it is local. `approve` gets the size first, and may raise."""
     folder, gguf = location
@@ -69,7 +87,9 @@ def fetch(location: Location, approve: Callable[[int], None] | None = None) -> L
         approve(sum(folder.size(name) or 0 for name in weights))
     extras = () if gguf else ("config.json", shards.INDEX, *TOKENIZER_FILES)
     names = [name for name in extras if folder.size(name) is not None] + weights
-    return Location(Folder(folder.download(names)), gguf)
+    local = Folder(folder.download(names))
+    local.drafter = folder.drafter
+    return Location(local, gguf)
 
 
 def _on_hub(repo: str, pattern: str | None, revision: str | None) -> Location:

@@ -38,6 +38,8 @@ def add_subject_options(parser: argparse.ArgumentParser) -> None:
 def subject_from(args: argparse.Namespace) -> Model:
     if args.random and args.model:
         raise Error("--model and --random each choose the model. Pass only one.")
+    if args.random and args.adapter_path:
+        raise Error("--adapter-path needs the model that it was trained on. Pass --model.")
     if args.random:
         options = {"dtype": args.dtype, "backend": args.backend}
         return random_model(args.random, args.layout, share_experts=args.share_experts, **options)

@@ -27,7 +27,7 @@ _LINES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_options(parser)
+    add_model_options(parser, adapter=False)
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="plain text to score")
     add("--reference", metavar="MODEL", help="a second checkpoint, usually the one converted from")

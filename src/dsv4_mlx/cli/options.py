@@ -15,7 +15,7 @@ from ..models.base import EARLY_EXITS
 
 DEMO_NOTICE = (
     "This is the built-in demo model, a toy trained on a few old novels. For the real one, pass "
-    "--model deepseek-ai/DeepSeek-V4-Flash (160 GB), or a folder or GGUF file that you have."
+    "--model flash-q2 (87 GB). `dsv4 models` lists others, and says which suit this machine."
 )
 
 
@@ -36,8 +36,13 @@ def number(kind: Callable[[str], Any], least: float, most: float = math.inf) -> 
     return parse
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a folder, a .gguf file or a hub id (default: the demo)")
+def add_model_options(parser: argparse.ArgumentParser, *, adapter: bool = True) -> None:
+    parser.add_argument(
+        "--model",
+        help="a name from `dsv4 models`, a folder, a .gguf file or a hub id (default: the demo)",
+    )
+    if adapter:
+        parser.add_argument("--adapter-path", help="a LoRA adapter's folder, as mlx-lm writes it")
     parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument(
@@ -57,7 +62,12 @@ def add_early_exit_option(parser: argparse.ArgumentParser) -> None:
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"dtype": args.dtype, "backend": args.backend, "revision": args.revision}
+    return {
+        "dtype": args.dtype,
+        "backend": args.backend,
+        "revision": args.revision,
+        "adapter_path": args.adapter_path,
+    }
 
 
 def load_from(args: argparse.Namespace) -> tuple[Any, Any]:
