@@ -11,3 +11,7 @@ class FallbackWarning(RuntimeWarning):
 
 class CacheWarning(RuntimeWarning):
     """A cache could not be read from disk or written to it. Generation goes on without it."""
+
+
+class Interrupted(Exception):
+    """Ctrl-C was pressed, and the work under way has reached a point at which it can stop."""

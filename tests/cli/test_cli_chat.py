@@ -7,10 +7,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
-from scripted import ScriptedSession, ids_of
+from scripted import ScriptedSession, demo_tokenizer, ids_of
 
 from dsv4_mlx.cli import chat, main
+from dsv4_mlx.engine.sequence import CachedSequence
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "conversation-v1"
 
@@ -77,3 +79,33 @@ def test_a_conversation_of_version_1_resumes_and_is_not_overwritten(talk, tmp_pa
     assert status == 0 and "will be read again" in err
     old, new = json.loads(before), json.loads((folder / "conversation.json").read_bytes())
     assert new | {"messages": new["messages"][:-2]} == old
+
+
+@pytest.mark.parametrize("presses", [2, 3, 4])
+def test_ctrl_c_again_and_again_in_a_prefill_stops_only_the_reply(talk, monkeypatch, presses):
+    prefill, left = CachedSequence.prefill, [0, presses]
+
+    def pressing(*args):
+        for _ in range(left.pop(0) if left else 0):
+            signal.raise_signal(signal.SIGINT)
+        prefill(*args)
+
+    monkeypatch.setattr(CachedSequence, "prefill", pressing)
+    status, _, err = talk("Will it rain?\nNever mind.\nAnd later?\n", "-m", 2, "--no-draft")
+    assert status == 0 and not left and err.count("Stopped.") == err.count("forgotten") == 1
+    assert re.search(r"\([1-9]\d* cached", err.splitlines()[-1])
+
+
+def test_a_saved_cache_holds_nothing_that_was_forgotten(talk, tmp_path):
+    reset, loaded, secret = tmp_path / "reset", tmp_path / "loaded", "The key is under the mat."
+    typed = f"{secret}\n/reset\n/save {reset}\n{secret}\n/load {SAMPLE}\n/save {loaded}\n"
+    assert talk(typed, "-m", 2, "--system-prompt", "Be brief.")[0] == 0
+    assert [path.name for path in reset.iterdir()] == ["conversation.json"]
+    saved = mx.load(str(loaded / "cache.safetensors"))
+    text = demo_tokenizer().decode(saved["session.tokens"].tolist())
+    messages = json.loads((loaded / "conversation.json").read_bytes())["messages"]
+    assert secret not in text and messages[-1]["content"] in text
+    session = ScriptedSession("Yes.")
+    status, _, err = talk("Why?\n", "--resume", reset, session=session)
+    assert status == 0 and "warning" not in err
+    assert "Be brief." in session.prompt_text and secret not in session.prompt_text
