@@ -1,17 +1,42 @@
 """Decode speed of full-size Flash in each weight layout, as a share of the q2 layout's.
 
-The layouts take turns in one process, since the host's speed drifts. All layers share one set of
-experts, so the four models take about 50 GB together.
+Each model takes turns with q2 in one process, since the host's speed drifts. All layers share one
+set of experts, and only two models exist at a time, which take under 35 GB.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import statistics
+
+import mlx.core as mx
 
 from dsv4_mlx.backend import BACKENDS
 from dsv4_mlx.bench.measure import measure
-from dsv4_mlx.bench.random import LAYOUTS, random_model
+from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
+from dsv4_mlx.models import Model
+
+
+def expert_types(text: str) -> list[str]:
+    names = list(EXPERT_FORMATS) if text == "all" else text.split(",")
+    if unknown := [name for name in names if name not in EXPERT_FORMATS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]} is none of {', '.join(EXPERT_FORMATS)}")
+    return names
+
+
+def compare(name: str, model: Model, q2: Model, context: int, rounds: int) -> None:
+    turns = [
+        [measure(each, context, prefill=False)["decode_tps"] for each in (model, q2)]
+        for _ in range(rounds)
+    ]
+    speed, base = map(statistics.median, zip(*turns, strict=True))
+    share = statistics.median(ours / theirs for ours, theirs in turns)
+    print(
+        f"{name:13}{speed:7.1f} tokens a second, {share:4.0%} of q2's {base:.1f}; "
+        f"{len(model.backend.fallbacks)} fallbacks, peak {mx.get_peak_memory() / 1e9:.0f} GB",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -19,20 +44,26 @@ def main() -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--experts",
+        type=expert_types,
+        metavar="TYPE,...",
+        help="time q2 with routed experts of these types, or `all`, in place of the layouts",
+    )
     args = parser.parse_args()
-    models = {
-        layout: random_model("flash", layout, share_experts=True, backend=args.backend)
-        for layout in LAYOUTS
-    }
-    speeds: dict[str, list[float]] = {layout: [] for layout in models}
-    for _ in range(args.rounds):
-        for layout, model in models.items():
-            speeds[layout].append(measure(model, args.context, prefill=False)["decode_tps"])
-    for layout, each in speeds.items():
-        share = statistics.median(a / b for a, b in zip(each, speeds["q2"], strict=True))
-        print(
-            f"{layout:10}{statistics.median(each):7.1f} tokens a second, {share:.0%} of q2  {each}"
+
+    def make(layout: str, experts: str | None = None) -> Model:
+        return random_model(
+            "flash", layout, experts=experts, share_experts=True, backend=args.backend
         )
+
+    q2 = make("q2")
+    for name in args.experts or [layout for layout in LAYOUTS if layout != "q2"]:
+        model = make("q2", name) if args.experts else make(name)
+        compare(name, model, q2, args.context, args.rounds)
+        del model
+        gc.collect()
+        mx.clear_cache()
 
 
 if __name__ == "__main__":

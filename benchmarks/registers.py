@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import tempfile
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 
 import mlx.core as mx
@@ -20,7 +21,7 @@ import mlx.core as mx
 from dsv4_mlx.backend import Op
 from dsv4_mlx.backend.tuning import TABLES
 from dsv4_mlx.bench.dry_run import DryRun, Kernel
-from dsv4_mlx.bench.random import LAYOUTS, random_model
+from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
 from dsv4_mlx.config.presets import PRESETS
 
 NVCC = ["nvcc", "-arch=sm_90", "-std=c++17", "-cubin", "-maxrregcount=128", "--resource-usage"]
@@ -87,8 +88,10 @@ def usage(source: str) -> tuple[int, int, int]:
     return registers, spilled, stack
 
 
-def kernels_of(table: str, shapes: str, layout: str) -> dict[Kernel, Op]:
-    model = random_model(shapes, layout, share_experts=True, dtype=mx.bfloat16, lazy=True)
+def kernels_of(table: str, shapes: str, layout: str, experts: str | None) -> dict[Kernel, Op]:
+    model = random_model(
+        shapes, layout, experts=experts, share_experts=True, dtype=mx.bfloat16, lazy=True
+    )
     backend, found = DryRun("cuda", TABLES[table]), {}
     for tokens, context in PASSES:
         backend.read(model, 1, tokens, context)
@@ -101,6 +104,9 @@ def main() -> int:
     parser.add_argument("--table", choices=list(TABLES), default="metal")
     parser.add_argument("--shapes", choices=list(PRESETS), action="append", help="default: flash")
     parser.add_argument("--layout", choices=list(LAYOUTS), action="append", help="default: q2")
+    parser.add_argument(
+        "--experts", choices=list(EXPERT_FORMATS), action="append", help="their type"
+    )
     parser.add_argument("--kernel", default="", help="only those whose name matches this regex")
     args = parser.parse_args()
     if shutil.which("nvcc") is None:
@@ -108,8 +114,8 @@ def main() -> int:
 
     variants: dict[str, tuple[str, Op]] = {}
     for shapes in args.shapes or ["flash"]:
-        for layout in args.layout or ["q2"]:
-            for kernel, op in kernels_of(args.table, shapes, layout).items():
+        for layout, experts in product(args.layout or ["q2"], args.experts or [None]):
+            for kernel, op in kernels_of(args.table, shapes, layout, experts).items():
                 name = kernel.name.removeprefix("dsv4_").rpartition("_")[0]
                 if re.search(args.kernel, name):
                     variants[source_of(kernel)] = name, op

@@ -1,5 +1,7 @@
 // Decoders of GGUF's block formats, as formats/blocks.py lays them out. See weights.h first.
+// Including this file brings in every decoder.
 
+#include "include/codebooks.h"
 #include "include/weights.h"
 
 namespace dsv4 {
@@ -114,81 +116,77 @@ struct Q6_K {
   }
 };
 
-struct CodebookSpan {
-  uint2 codes;
-  uint steps;
-  float scale;
-};
-
-struct IQ2_XXS {
-  enum { WEIGHT_BITS = 64, SCALE_BITS = 2, CODEBOOK_WORDS = 512 };
+struct Q3_K {
+  enum { WEIGHT_BITS = 96, SCALE_BITS = 14, CODEBOOK_WORDS = 0 };
   enum { CODED = 1, JOINS = 1 };
-  typedef CodebookSpan Span;
-
-  static METAL_FUNC Span fetch(Planes row, int s) {
-    Span span;
-    span.codes = ((const device uint2*)row.weight)[s];
-    span.steps = 0;
-    span.scale = fetch_value<Half>(row.scales, s >> 3);
-    return span;
-  }
-
-  template <typename T>
-  static METAL_FUNC Eight<T> decode(
-      const thread Span& span, int j, const threadgroup uint4* table) {
-    const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
-    const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
-    return Decode<T>::signed_by(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
-  }
-};
-
-struct IQ2_XS {
-  enum { WEIGHT_BITS = 72, SCALE_BITS = 2, CODEBOOK_WORDS = 1024 };
-  enum { CODED = 1, JOINS = 1 };
-  typedef CodebookSpan Span;
-
-  static METAL_FUNC Span fetch(Planes row, int s) {
-    const device uchar* block = row.weight + 72 * (s >> 3);
-    Span span;
-    span.codes = ((const device uint2*)block)[s & 7];
-    span.steps = block[64 + (s & 7)];
-    span.scale = fetch_value<Half>(row.scales, s >> 3);
-    return span;
-  }
-
-  template <typename T>
-  static METAL_FUNC Eight<T> decode(
-      const thread Span& span, int j, const threadgroup uint4* table) {
-    const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
-    const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
-    const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
-    return Decode<T>::signed_by(entry.x, entry.y, (code >> 9) & 127u, scale);
-  }
-};
-
-struct IQ3_XXS {
-  enum { WEIGHT_BITS = 96, SCALE_BITS = 2, CODEBOOK_WORDS = 256 };
-  enum { CODED = 1, JOINS = 1 };
-  typedef CodebookSpan Span;
+  struct Span { uint2 low; uint high; uint steps; float scale; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
     const device uchar* block = row.weight + 96 * (s >> 3);
+    const device uchar* scales = row.scales + 14 * (s >> 3);
     Span span;
-    span.codes = ((const device uint2*)block)[s & 7];
-    span.steps = ((const device uint*)(block + 64))[s & 7];
-    span.scale = fetch_value<Half>(row.scales, s >> 3);
+    span.low = ((const device uint2*)block)[s & 7];
+    span.high = ((const device uint*)(block + 64))[s & 7];
+    span.scale = fetch_value<Half>(scales, 0);
+    const uint low = ((const device ushort*)scales)[1 + (s & 3)];
+    const uint high = ((const device ushort*)scales)[5 + (s & 1)];
+    span.steps = ((low >> (s & 4)) & 0x0f0fu) | (((high >> (s & 6)) & 0x0303u) << 4);
     return span;
   }
 
   template <typename T>
-  static METAL_FUNC Eight<T> decode(
-      const thread Span& span, int j, const threadgroup uint4* table) {
-    const threadgroup uint* entries = (const threadgroup uint*)table;
-    const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
-    const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);
-    return Decode<T>::signed_by(entries[codes & 255u], entries[(codes >> 8) & 255u],
-                                (span.steps >> (7 * j)) & 127u, scale);
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    const float scale = span.scale * (float((span.steps >> (8 * (j / 2))) & 63u) - 32.0f);
+    uint codes[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      codes[i] = ((j < 2 ? span.low.x : span.low.y) >> (2 * ((2 * j + i) % 4))) & 0x03030303u;
+      codes[i] |= ((span.high >> (2 * j + i)) & 0x01010101u) << 2;
+    }
+    return Decode<T>::bytes(codes[0], codes[1], scale, -4.0f * scale);
   }
 };
+
+// Q4_0 and Q5_0, which are centred on zero, and Q4_1 and Q5_1, which store a MINIMUM. A block is
+// one span. Its fifth bits follow its scales.
+template <int BITS, bool MINIMUM>
+struct SpanBlocks {
+  enum { WEIGHT_BITS = 128, SCALE_BITS = (MINIMUM ? 32 : 16) + 32 * (BITS - 4) };
+  enum { CODEBOOK_WORDS = 0, CODED = 1, JOINS = 1 };
+  struct Span { uint words[4]; uint scales; uint high; };
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    Span span;
+    fetch_words<4>(row.weight + 16 * s, span.words);
+    if (MINIMUM && BITS == 5) {
+      const uint2 both = ((const device uint2*)row.scales)[s];
+      span.scales = both.x;
+      span.high = both.y;
+    } else if (MINIMUM) {
+      span.scales = ((const device uint*)row.scales)[s];
+      span.high = 0u;
+    } else {
+      const device ushort* halves = (const device ushort*)row.scales + s * (SCALE_BITS / 16);
+      span.scales = halves[0];
+      span.high = BITS == 5 ? uint(halves[1]) | (uint(halves[2]) << 16) : 0u;
+    }
+    return span;
+  }
+
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    const float2 d = unpack_halves(span.scales);
+    uint codes[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      codes[i] = (span.words[(2 * j + i) % 4] >> (4 * (j / 2))) & 0x0f0f0f0fu;
+      codes[i] |= ((span.high >> (2 * j + i)) & 0x01010101u) << 4;
+    }
+    return Decode<T>::bytes(codes[0], codes[1], d.x, MINIMUM ? d.y : -float(1 << (BITS - 1)) * d.x);
+  }
+};
+
+typedef SpanBlocks<4, false> Q4_0;
+typedef SpanBlocks<4, true> Q4_1;
+typedef SpanBlocks<5, false> Q5_0;
+typedef SpanBlocks<5, true> Q5_1;
 
 }  // namespace dsv4

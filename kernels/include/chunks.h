@@ -134,11 +134,11 @@ METAL_FUNC Codes integer_codes(const thread uint* words, int j, float scale, flo
 }
 
 // Eight magnitudes, a byte each. Each is negated if its bit of `signs` is set. Those are seven
-// bits; the eighth makes their number even.
-METAL_FUNC Codes signed_codes(uint low, uint high, uint signs, float scale) {
+// bits; the eighth is the lowest bit of `last`.
+METAL_FUNC Codes signed_codes(uint low, uint high, uint signs, uint last, float scale) {
   Codes codes = codes_times(scale * 16777216.0f);
   // Signs 5 and 7 land on the sign bits of a word's two halves, with the others below them.
-  const uint tops = signs * 0x01000400u + (metal::popcount(signs) << 31);
+  const uint tops = signs * 0x01000400u + (last << 31);
   UNROLL for (int n = 0; n < 4; ++n) {
     const int i = n / 2 * 4 + n % 2;
     const uint sizes = ((n < 2 ? low : high) >> (8 * (n % 2))) & 0x00ff00ffu;
@@ -249,7 +249,7 @@ METAL_FUNC float value_of(const thread Eight<Bfloat>& chunk, int i) {
 // The decodings for which a prelude may have quicker instructions.
 template <typename T>
 struct Decode {
-  // What the results of `bytes`, `signed_by` and `e2m1` must be multiplied by.
+  // What the results of all but `signed_bytes` must be multiplied by.
   static METAL_FUNC float unit() { return 1.0f; }
 
   // `byte * scale + bias` for eight bytes.
@@ -258,12 +258,24 @@ struct Decode {
     return Eight<T>::of_codes(integer_codes<8>(words, 0, scale, bias));
   }
 
-  static METAL_FUNC Eight<T> signed_by(uint low, uint high, uint signs, float scale) {
-    return Eight<T>::of_codes(signed_codes(low, high, signs, scale));
+  static METAL_FUNC Eight<T> signed_by(uint low, uint high, uint signs, uint last, float scale) {
+    return Eight<T>::of_codes(signed_codes(low, high, signs, last, scale));
   }
 
   static METAL_FUNC Eight<T> e2m1(uint word, float scale) {
     return Eight<T>::of_codes(e2m1_codes(word, scale));
+  }
+
+  // Eight nibbles that each choose one of 16 levels. `table` has 256 pairs of halves, one for each
+  // byte of `word`, and after them each level plus 128 as a byte.
+  static METAL_FUNC Eight<T> levels(uint word, const threadgroup uint4* table, float scale) {
+    Codes codes = codes_times(scale);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack_halves(((const threadgroup uint*)table)[(word >> (8 * i)) & 255u]);
+      codes.v[2 * i] = pair.x;
+      codes.v[2 * i + 1] = pair.y;
+    }
+    return Eight<T>::of_codes(codes);
   }
 
   // Eight two's-complement bytes times `scale`.

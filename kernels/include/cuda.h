@@ -175,9 +175,9 @@ struct Decode<Bfloat> {
     return of_bytes(low, high, 0, 0, scale, bias);
   }
 
-  static METAL_FUNC Eight<Bfloat> signed_by(uint low, uint high, uint signs, float scale) {
+  static METAL_FUNC Eight<Bfloat> signed_by(uint low, uint high, uint signs, uint last, float scale) {
     // Each multiplication makes shifted copies of the signs, so that one lands on each byte's top.
-    const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (__popc(signs) << 31);
+    const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (last << 31);
     return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);
   }
 
@@ -188,6 +188,18 @@ struct Decode<Bfloat> {
     return of_bytes(__byte_perm(small, large, codes), __byte_perm(small, large, codes >> 16),
                     __byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362), 0.5f * scale,
                     0.0f);
+  }
+
+  static METAL_FUNC Eight<Bfloat> levels(uint word, const uint4* table, float scale) {
+    // Three bits of each code choose a level in each half of the 16, and the fourth one of those.
+    const uint4 all = table[64];
+    const uint codes = word & 0x77777777u, halves = ((word >> 1) & 0x44444444u) | 0x32103210u;
+    uint chosen[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      chosen[i] = __byte_perm(__byte_perm(all.x, all.y, codes >> (16 * i)),
+                              __byte_perm(all.z, all.w, codes >> (16 * i)), halves >> (16 * i));
+    }
+    return bytes(chosen[0], chosen[1], scale, -128.0f * scale);
   }
 
   static METAL_FUNC Eight<Bfloat> signed_bytes(uint low, uint high, float scale) {

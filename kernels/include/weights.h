@@ -26,6 +26,12 @@ METAL_FUNC Planes planes_of(
   return planes;
 }
 
+// Whether the third plane has one float for each row, and not as many bytes as the second.
+template <typename F>
+struct RowScaled {
+  enum { VALUE = 0 };
+};
+
 template <typename F, int COLUMNS>
 METAL_FUNC Planes row_in(Planes planes, size_t row) {
   constexpr int WEIGHTS = COLUMNS / 32 * F::WEIGHT_BITS / 8;
@@ -33,7 +39,7 @@ METAL_FUNC Planes row_in(Planes planes, size_t row) {
   constexpr bool JOINED = F::JOINS && (WEIGHTS + SCALES) % 16 == 0;
   planes.weight += row * (JOINED ? WEIGHTS + SCALES : WEIGHTS);
   planes.scales = JOINED ? planes.weight + WEIGHTS : planes.scales + row * SCALES;
-  planes.biases += row * SCALES;
+  planes.biases += row * (RowScaled<F>::VALUE ? 4 : SCALES);
   return planes;
 }
 
@@ -103,6 +109,33 @@ struct Microscaled {
     return Eight<T>::of_codes(
         e4m3_codes(span.words[2 * j % BITS], span.words[(2 * j + 1) % BITS], span.scale));
   }
+};
+
+template <int SCALED>
+struct Nvfp4 {
+  enum { WEIGHT_BITS = 128, SCALE_BITS = 16, CODEBOOK_WORDS = 0 };
+  enum { CODED = 1, JOINS = 0 };
+  struct Span { uint words[4]; uint steps; float scale; };
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    Span span;
+    fetch_words<4>(row.weight + 16 * s, span.words);
+    span.steps = ((const device ushort*)row.scales)[s];
+    span.scale = SCALED ? fetch_value<float>(row.biases, 0) : 1.0f;
+    return span;
+  }
+
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(const thread Span& span, int j, const threadgroup uint4*) {
+    float steps[4];
+    unpack_e4m3(span.steps, steps);
+    return Decode<T>::e2m1(span.words[j], steps[j / 2] * (span.scale * e4m3_unit()));
+  }
+};
+
+template <>
+struct RowScaled<Nvfp4<1>> {
+  enum { VALUE = 1 };
 };
 
 template <int BITS, int GROUP, typename S>

@@ -22,7 +22,7 @@ from dsv4_mlx.checkpoint.folder import Folder
 from dsv4_mlx.checkpoint.gguf_file import read_header
 from dsv4_mlx.checkpoint.stored import recognise
 from dsv4_mlx.checkpoint.tensors import Tensor, from_disk
-from dsv4_mlx.formats.blocks import BLOCK_FORMATS
+from dsv4_mlx.formats.blocks import GGUF_FORMATS
 from dsv4_mlx.ops.matmul import Dequantize
 from dsv4_mlx.text.tokenizer import from_gguf
 
@@ -44,7 +44,7 @@ def refused(source, *words):
 
 
 @pytest.mark.parametrize("columns", [768, 2048])
-@pytest.mark.parametrize("name", [*BLOCK_FORMATS, "MXFP4"])
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_blocks_decode_as_the_gguf_package_decodes_them(name, columns, tmp_path, target):
     kind, shape, rng = gguf_files.Type[name], (2, 5, columns), np.random.RandomState(0)
     count = 10 * columns // gguf.GGML_QUANT_SIZES[kind][0]
@@ -53,6 +53,11 @@ def test_blocks_decode_as_the_gguf_package_decodes_them(name, columns, tmp_path,
         raw[:, at : at + 2] = rng.standard_normal((count, 1)).astype("f2").view("u1")
     if name == "MXFP4":
         raw[:, 0] = rng.randint(100, 140, count)
+    if name == "NVFP4":
+        raw[:, :4] = rng.permutation(4 * count).reshape(count, 4) % 128
+    if name == "IQ1_M":
+        raw[:, 48:] = rng.randint(0, 256, (count, 8))
+        raw[:, 55] &= 0xBF
     (tmp_path / "raw").write_bytes(bytes(3) + raw.tobytes())
     stored = recognise({"weight": [Tensor("t", name, shape, raw.size, "raw", 3)]}, shape)
     matrix = stored.read(from_disk(tmp_path), None)
@@ -127,11 +132,11 @@ def test_metadata_that_does_not_fit(tmp_path, key, value, named):
 
 
 def test_unsupported_and_unknown_types(tmp_path):
-    listed = [*TENSORS, Listed("blk.0.odd.weight", "IQ1_S", (256,))]
+    listed = [*TENSORS, Listed("blk.0.odd.weight", "TQ1_0", (256,))]
     path = gguf_files.write(tmp_path / "m.gguf", METADATA, listed)
-    refused(path, "blk.0.odd.weight", "IQ1_S")
+    refused(path, "blk.0.odd.weight", "TQ1_0")
     entry = b"odd.weight" + struct.pack("<IQ", 1, 256)
-    path.write_bytes(path.read_bytes().replace(entry + b"\x13", entry + b"\xc8"))
+    path.write_bytes(path.read_bytes().replace(entry + b"\x22", entry + b"\xc8"))
     refused(path, "blk.0.odd.weight", "unknown type (id 200)")
 
 

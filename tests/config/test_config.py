@@ -70,12 +70,13 @@ def test_the_presets_are_the_published_configs(shared_dir, name, preset):
     assert read_config(published(shared_dir, name)) == preset
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("v4-flash-nvidia-nvfp4", "NVFP4"), ("v4-flash-sgl-fp8", "deepseek_ref")]
-)
-def test_other_published_configs_are_refused_by_name(shared_dir, name, cause):
-    with pytest.raises(Error, match=cause):
-        config_from(published(shared_dir, name), "config.json")
+def test_nvidia_s_config_is_flash_s(shared_dir):
+    assert config_from(published(shared_dir, "v4-flash-nvidia-nvfp4"), "config.json") == FLASH
+
+
+def test_another_published_config_is_refused_by_name(shared_dir):
+    with pytest.raises(Error, match="deepseek_ref"):
+        config_from(published(shared_dir, "v4-flash-sgl-fp8"), "config.json")
 
 
 def test_variants_are_named_by_their_trunk():

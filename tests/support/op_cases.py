@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from dsv4_mlx.formats.blocks import BLOCK_FORMATS
-from dsv4_mlx.formats.matrix import Affine, Dense, Microscaled
+from dsv4_mlx.formats.matrix import Affine, Dense, Microscaled, Nvfp4
 from dsv4_mlx.formats.rows import BareFp4Keys, Fp4Keys, Fp4Rows, Fp8Rows, PlainRows, WholeFp8Rows
 from dsv4_mlx.ops.attend import Attend
 from dsv4_mlx.ops.by_expert import ByExpert
@@ -27,6 +27,7 @@ Q8, Q2, IQ2 = (BLOCK_FORMATS[name] for name in ("Q8_0", "Q2_K", "IQ2_XXS"))
 FP4, FP8 = Microscaled(4), Microscaled(8)
 FORMATS = [
     *BLOCK_FORMATS.values(),
+    *(Nvfp4(), Nvfp4(scaled=True)),
     *(Dense(dtype) for dtype in (F32, BF16, F16)),
     *(FP4, FP8, Affine(2, 32, F16), Affine(3, 64, BF16), Affine(8, 128, F32)),
     *(Affine(4, 64, BF16), Affine(5, 32, BF16), Affine(6, 64, F16)),

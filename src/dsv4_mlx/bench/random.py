@@ -15,9 +15,9 @@ from ..checkpoint.slots import Slot, slots_of
 from ..config import Config
 from ..config.presets import PRESETS
 from ..errors import Error
-from ..formats.blocks import BLOCK_FORMATS
+from ..formats.blocks import BLOCK_FORMATS, GGUF_FORMATS
 from ..formats.draw import Draw
-from ..formats.matrix import Affine, Dense, Matrix, Microscaled, WeightFormat, random_matrix
+from ..formats.matrix import Affine, Dense, Matrix, Microscaled, Nvfp4, WeightFormat, random_matrix
 from ..models import Model
 from ..models.registry import make_model
 from ..models.v41.ngrams import NGrams, Plane
@@ -51,6 +51,7 @@ LAYOUTS: dict[str, dict[str, WeightFormat]] = {
         **_MLX_TRUNK,
     },
 }
+EXPERT_FORMATS = GGUF_FORMATS | {"NVFP4_SCALED": Nvfp4(scaled=True)}
 
 _TABLE_ROWS = 1 << 16
 _SLAB = 32
@@ -61,6 +62,7 @@ def random_model(
     variant: str | Config,
     layout: str = "q2",
     *,
+    experts: str | None = None,
     share_experts: bool = False,
     dtype: mx.Dtype | str | None = None,
     backend: str | Backend = "auto",
@@ -69,6 +71,7 @@ def random_model(
     """A preset or any config, in the weight formats of one of `LAYOUTS`.
 
     Those are ds4's `q2` GGUF, DeepSeek's `release`, and mlx-community's `mlx-4bit` and `mlx-2bit`.
+    `experts`, one of `EXPERT_FORMATS`, takes the place of the layout's routed experts.
     With `share_experts` every layer has the same routed experts: a token reads as many bytes, and
     the model is a fraction of the size. With `lazy` nothing is evaluated.
     """
@@ -81,12 +84,15 @@ def random_model(
     backend = backend if isinstance(backend, Backend) else open_backend(backend)
     model = make_model(config, dtype=activation_dtype(dtype), backend=backend)
     model.ngrams, draw = random_ngrams(config), Draw()
+    formats = LAYOUTS[layout]
+    if experts is not None:
+        formats = {r"\.experts\.w\d": EXPERT_FORMATS[experts]} | formats
     slabs: dict[str, list[Matrix]] = {}
     matrices: dict[str, Matrix] = {}
     for slot in slots_of(model):
         key = slot.key if share_experts and slot.routed else slot.path
         if key not in matrices:
-            slabs[key] = _draw(slot, config, LAYOUTS[layout], draw)
+            slabs[key] = _draw(slot, config, formats, draw)
             planes = zip(*(slab.planes for slab in slabs[key]), strict=True)
             joined = tuple(mx.concatenate(list(plane)) for plane in planes)
             matrices[key] = Matrix(slabs[key][0].format, joined)

@@ -104,11 +104,6 @@ def config_from(values: dict[str, Any], label: str) -> Config:
             f"{label} has format version {version!r}, and this dsv4-mlx reads {FORMAT_VERSION}. "
             "Upgrade dsv4-mlx, or convert the model again."
         )
-    if "NVFP4" in str(values.get("quantization_config")):
-        raise Error(
-            f"{label} describes NVIDIA's NVFP4 weights, which are not supported. "
-            "Use DeepSeek's release, which has 4-bit experts too."
-        )
     try:
         return registry.read_config(values)
     except Error as error:

@@ -85,7 +85,10 @@ _RULES = [
 ]
 _BLOCK = re.compile(r"(?:model\.)?(?:(layers|blk|mtp)\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
 _MEMBER = re.compile(r"(?<=experts)\.([0-9]{1,6})(?=\.)|(?<=wo_a)\.([0-9]{1,6})(?=\.)")
-_PLANE = re.compile(r"\.(weight|scales|biases)$|(?:\.weight)?[._]scale_inv$|\.scale$")
+_PLANE = re.compile(
+    r"\.(weight|scales|biases|weight_scale|weight_scale_2|input_scale|global_scale)$"
+    r"|(?:\.weight)?[._]scale_inv$|\.scale$"
+)
 
 
 class Place(NamedTuple):
@@ -94,7 +97,8 @@ class Place(NamedTuple):
     path: str
     """Of the module that owns a `weight`, or else of the parameter itself."""
     plane: str
-    """`weight`; MLX's `scales` or `biases`; or `scale`, DeepSeek's per-tile FP8 or FP4 scale."""
+    """`weight`; MLX's `scales` or `biases`; `scale`, DeepSeek's per-tile FP8 or FP4 scale; or one
+    of NVFP4's scales, by its own name."""
     member: int | None
     """The index of the expert or output group, in files that give each its own tensor."""
 

@@ -16,6 +16,7 @@ from ..formats.matrix import (
     Dense,
     Matrix,
     Microscaled,
+    Nvfp4,
     Planes,
     WeightFormat,
     mlx_format,
@@ -33,6 +34,9 @@ _MX_GROUP = 32
 """Values per scale in the microscaled formats."""
 _TILES = ((1, 32), (128, 128), (32, 32), (1, 128))
 """The rows and columns that one of DeepSeek's scales may cover."""
+_GLOBAL_SCALES = {"weight_scale_2": 1, "scale": 1, "global_scale": 448 * 6}
+"""NVFP4's global scale as NVIDIA, llama.cpp and mlx-lm name it, and what to divide it by. mlx-lm
+stores the greatest value that the matrix can hold."""
 
 
 class ShapeMismatch(Exception):
@@ -110,6 +114,29 @@ class _GgufBlocks(Stored):
         return self.format.from_gguf(self._rows(read, "weight", mx.uint8))
 
 
+@dataclass(frozen=True)
+class _GloballyScaled(Stored):
+    """NVFP4 with a global scale for each matrix.
+
+    `input_scale` is for quantising activations to FP4, which is not done here, so it is not read.
+    """
+
+    plane: str
+    """Which of `_GLOBAL_SCALES` it has."""
+
+    def _planes(self, read: Reader, require: Require) -> Planes:
+        if self.members["weight"][0].type == "NVFP4":
+            planes = self.format.from_gguf(self._rows(read, "weight", mx.uint8))
+        else:
+            scales = "scales" if "scales" in self.members else "weight_scale"
+            planes = self._rows(read, "weight", mx.uint32), self._rows(read, scales, mx.uint8)
+        tensors, rows = self.members[self.plane], self.shape[:-1]
+        count = len(tensors) * math.prod(tensors[0].shape)
+        factors = read(tensors, DTYPES[tensors[0].type], (count,)).astype(mx.float32)
+        each_row = mx.repeat(factors / _GLOBAL_SCALES[self.plane], math.prod(rows) // count)
+        return *planes, each_row.reshape(*rows, 1)
+
+
 def recognise(members: Members, shape: Shape) -> Stored:
     """Work out from types and shapes how `members` hold values of `shape`."""
     weight, planes = members["weight"][0], set(members) - {"weight"}
@@ -118,6 +145,8 @@ def recognise(members: Members, shape: Shape) -> Stored:
     tall = len(shape) == 3 and rows == (shape[0] * shape[1],)
     if not weight.shape or not (rows == shape[:-1] or tall):
         raise ShapeMismatch(weight)
+    if stored := _globally_scaled(members, shape):
+        return stored
     if planes == {"scale"} and weight.type in ("F8_E4M3", "I8", "U8") and len(shape) > 1:
         return _tiled(members, shape)
     if weight.type == "U32" and planes in ({"scales"}, {"scales", "biases"}):
@@ -133,6 +162,28 @@ def recognise(members: Members, shape: Shape) -> Stored:
     if weight.type in GGUF_FORMATS:
         return _GgufBlocks(members, shape, GGUF_FORMATS[weight.type])
     return Stored(members, shape, Dense(DTYPES[weight.type]))
+
+
+def _globally_scaled(members: Members, shape: Shape) -> Stored | None:
+    weight, planes = members["weight"][0], set(members) - {"weight", "input_scale"}
+    # The names of the global and the blocks' scales, and how many values an element holds.
+    plane, blocks, packed = {
+        "U8": ("weight_scale_2", ["weight_scale"], 2),
+        "U32": ("global_scale", ["scales"], 8),
+        "NVFP4": ("scale", [], 1),
+    }.get(weight.type, ("", [], 0))
+    if planes != {plane, *blocks}:
+        return None
+    if weight.shape[-1] * packed != shape[-1] or shape[-1] % 16:
+        raise ShapeMismatch(weight)
+    for scales in (members[name][0] for name in blocks):
+        fits = scales.shape == (*weight.shape[:-1], shape[-1] // 16)
+        if not fits or scales.type not in ("F8_E4M3", "U8"):
+            raise ShapeMismatch(scales)
+    factor = members[plane][0]
+    if factor.type not in FLOATS or math.prod(factor.shape) not in (1, *weight.shape[:-2]):
+        raise ShapeMismatch(factor)
+    return _GloballyScaled(members, shape, Nvfp4(scaled=True), plane)
 
 
 def _tiled(members: Members, shape: Shape) -> Stored:
@@ -162,12 +213,15 @@ def _mlx_quantized(members: Members, shape: Shape) -> Stored:
     (group,) = groups
     dtype = DTYPES.get(scales.type)
     if dtype is not None and (format := mlx_format(bits, group, dtype, "biases" in members)):
+        wanted = (scales.shape, scales.type)
+        if format == Nvfp4(scaled=True):
+            wanted = ((*scales.shape[:-1], 1), "F32")
         for biases in members.get("biases", ()):
-            if (biases.shape, biases.type) != (scales.shape, scales.type):
+            if (biases.shape, biases.type) != wanted:
                 raise ShapeMismatch(biases)
         return Stored(members, shape, format)
     raise Error(
         f"{weight.name} has {bits}-bit codes in groups of {group}, {scales.type} scales and "
-        f"{'' if 'biases' in members else 'no '}biases{' (nvfp4)' * (group == 16)}, which is not "
-        "supported. Use a complete checkpoint in MLX's affine, mxfp4 or mxfp8 format."
+        f"{'' if 'biases' in members else 'no '}biases, which is not "
+        "supported. Use a complete checkpoint in MLX's affine, mxfp4, mxfp8 or nvfp4 format."
     )

@@ -43,7 +43,8 @@ def from_arrays(arrays: Mapping[str, mx.array]) -> Reader:
     """A reader of what `mx.load` returned, as lazy as those arrays are."""
 
     def read(tensors: Sequence[Tensor], dtype: mx.Dtype, shape: tuple[int, ...]) -> mx.array:
-        parts = [arrays[tensor.name] for tensor in tensors]
+        # NVFP4's global scales are scalars, which cannot be concatenated.
+        parts = [arrays[t.name] if t.shape else arrays[t.name][None] for t in tensors]
         return mx.concatenate(parts).view(dtype).reshape(shape)
 
     return read

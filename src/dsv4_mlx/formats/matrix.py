@@ -1,4 +1,4 @@
-"""`WeightFormat`, and the formats that MLX can multiply by: dense, affine, mxfp4 and mxfp8.
+"""`WeightFormat`, and the formats that MLX can multiply by: dense, affine, FP4 and FP8.
 
 All that differs between formats is a method here, so ops, layers, the loader and the converter
 need no list of them. `kernels/include/weights.h` holds each format's decoder for the kernels.
@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import mlx.core as mx
 
 from .draw import Draw
+from .integer_blocks import pair_nibbles
 
 Planes = tuple[mx.array, ...]
 """The arrays that hold a matrix, each `[..., rows, n]`: as many of `PLANES` as its format has."""
@@ -201,12 +202,56 @@ class Microscaled(MlxQuantized):
         return True
 
     def from_gguf(self, raw: mx.array) -> Planes:
-        # A GGUF MXFP4 block is one scale byte, then 16 bytes that each hold values j and j + 16.
-        # MLX packs neighbouring values into a byte instead.
+        # A GGUF MXFP4 block is one scale byte, then 16 bytes of codes.
         blocks = mx.unflatten(raw, -1, (-1, 17))
-        even, odd = blocks[..., 1::2], blocks[..., 2::2]
-        codes = mx.concatenate([(even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)], axis=-1)
-        return codes.flatten(-2).view(mx.uint32), blocks[..., 0]
+        return pair_nibbles(blocks[..., 1:], 16).flatten(-2).view(mx.uint32), blocks[..., 0]
+
+
+@dataclass(frozen=True)
+class Nvfp4(MlxQuantized):
+    """FP4 values, with an FP8 (E4M3) scale for every 16."""
+
+    scaled: bool = False
+    """Whether each matrix also has a global scale. It is repeated for every row, as a float32
+    `[..., rows, 1]` in the place of the biases. MLX's modules and matmuls cannot take that."""
+
+    @classmethod
+    def matching(cls, bits: int, group: int, scales: mx.Dtype, biases: bool) -> Self | None:
+        return cls(biases) if (bits, group, scales) == (4, 16, mx.uint8) else None
+
+    @property
+    def label(self) -> str:
+        return "nvfp4"
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return {} if self.scaled else {"group_size": 16, "bits": 4, "mode": "nvfp4"}
+
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Nvfp4<{int(self.scaled)}>"
+
+    def dequantize(self, planes: Planes) -> mx.array:
+        values = mx.dequantize(planes[0], planes[1], mode="nvfp4", dtype=mx.float32)
+        return values * planes[2] if self.scaled else values
+
+    def random(self, draw: Draw, *shape: int) -> Planes:
+        *rows, columns = shape
+        codes, size = draw.words(*rows, columns // 8), columns**-0.5 / 3
+        scales = 1 + draw.normal(*rows, columns // 16, std=0.1)
+        if self.scaled:
+            return codes, mx.to_fp8(64 * scales), (1 + draw.normal(*rows, 1, std=0.1)) * size / 64
+        return codes, mx.to_fp8(size * scales)
+
+    def native(self, dtype: mx.Dtype) -> bool:
+        return not self.scaled
+
+    def from_gguf(self, raw: mx.array) -> Planes:
+        # A block is four scales, then 32 bytes of codes. ggml's scales have no sign, and it reads
+        # FP8's NaN as zero.
+        blocks = mx.unflatten(raw, -1, (-1, 36))
+        codes, scales = pair_nibbles(blocks[..., 4:], 8), blocks[..., :4].flatten(-2) & 127
+        return codes.flatten(-2).view(mx.uint32), mx.where(scales == 127, 0, scales)
 
 
 @dataclass(frozen=True)
@@ -251,7 +296,7 @@ class Affine(MlxQuantized):
         return dtype == self.dtype
 
 
-MLX_FORMATS: tuple[type[MlxQuantized], ...] = (Affine, Microscaled)
+MLX_FORMATS: tuple[type[MlxQuantized], ...] = (Affine, Microscaled, Nvfp4)
 
 
 def mlx_format(bits: int, group: int, scales: mx.Dtype, biases: bool) -> WeightFormat | None:

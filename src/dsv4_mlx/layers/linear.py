@@ -41,7 +41,7 @@ class Norm(nn.Module):
 
 
 class BlockLinear(nn.Module):
-    """A matrix, an expert stack or an embedding in a format that MLX has no module for (GGUF's)."""
+    """A matrix, an expert stack or an embedding in a format that MLX has no module for."""
 
     format: WeightFormat
 
@@ -93,7 +93,7 @@ def matrix_of(module: nn.Module) -> Matrix | None:
     elif kind in _QUANTIZED.values():
         biases = module.get("biases") is not None
         format = mlx_format(module.bits, module.group_size, module.scales.dtype, biases)
-    if format is None or "bias" in module:
+    if format is None or "bias" in module or module.get("global_scale") is not None:
         return None
     return Matrix(format, tuple(module[p] for p in PLANES if module.get(p) is not None))
 

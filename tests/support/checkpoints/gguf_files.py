@@ -17,7 +17,9 @@ POOL_BLOCKS = 262_139  # prime, so the repeats never line up with rows or expert
 # Where a block keeps its float16 scale and, if it has one, the scale of its minimums.
 SCALE_BYTES = {
     "Q8_0": (0,), "IQ2_XXS": (0,), "IQ2_XS": (0,), "IQ3_XXS": (0,), "Q6_K": (208,),
-    "Q2_K": (80, 82), "Q4_K": (0, 2), "Q5_K": (0, 2),
+    "Q2_K": (80, 82), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q3_K": (108,), "Q4_0": (0,), "Q5_0": (0,),
+    "Q4_1": (0, 2), "Q5_1": (0, 2), "IQ1_S": (0,), "IQ2_S": (0,), "IQ3_S": (0,), "IQ4_NL": (0,),
+    "IQ4_XS": (0,), "IQ1_M": (),
 }  # fmt: skip
 
 KEYS = {
@@ -130,8 +132,14 @@ def random_blocks(rng, kind, count, std):
     if kind == Type.MXFP4:
         blocks[:, 0] = 127 + round(math.log2(std / 3))
         return blocks
+    if kind == Type.NVFP4:
+        blocks[:, :4] = gguf.quants.NVFP4.fp32_to_ue4m3(rng.uniform(0.2, 0.5, (count, 4)) * std)
+        return blocks
 
     def scaled(part, *scales):
+        if kind == Type.IQ1_M:
+            nibbles = np.float16(scales[0]).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            part[:, 49::2] = part[:, 49::2] & 15 | nibbles << 4
         for at, scale in zip(SCALE_BYTES[kind.name], scales, strict=False):
             part[:, at : at + 2] = np.array([scale], np.float16).view(np.uint8)
         return part
@@ -159,8 +167,8 @@ def _pool(tensor, seed):
     return gguf.quantize(values.astype(np.float32), kind)
 
 
-def write(path, metadata, tensors, seed=None):
-    """Without a seed the data is a hole: a sparse file of zeros."""
+def write(path, metadata, tensors, seed=None, data=None):
+    """Without a seed the data is a hole: a sparse file of zeros. `data` has arrays by name."""
     writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()
     for key, value in metadata.items():
@@ -178,7 +186,8 @@ def write(path, metadata, tensors, seed=None):
             file.seek(start := -(-end // 32) * 32)
             end = start + tensor.nbytes
             if seed is not None:
-                pool = _pool(tensor, seed).tobytes()
+                given = (data or {}).get(tensor.name)
+                pool = (_pool(tensor, seed) if given is None else given).tobytes()
                 for done in range(0, tensor.nbytes, len(pool)):
                     file.write(pool[: tensor.nbytes - done])
     os.truncate(path, end)
