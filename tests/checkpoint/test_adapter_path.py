@@ -3,6 +3,7 @@
 import json
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 from checkpoints import gguf_files, tiny
@@ -12,6 +13,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import dsv4_mlx
 from dsv4_mlx import Error
 from dsv4_mlx.cli import main
+from dsv4_mlx.text.releases import BOS
 
 KEYS = ["attn.wq_a", "ffn.shared_experts.w2"]
 SETTINGS = {
@@ -37,7 +39,7 @@ def adapt(model, folder):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     root = tmp_path_factory.mktemp("adapted")
-    metadata, tensors = gguf_files.small()
+    metadata, tensors = gguf_files.small(vocab=259)  # So that every id has a spelling.
     keys = metadata | gguf_files.tokenizer_keys(tiny.tokenizer_spec())
     made = {
         "folder": tiny.make(root / "release"),
@@ -60,19 +62,17 @@ def test_an_adapter_loads_with_any_source(sources, kind, lazy):
     assert np.array_equal(tiny.logits(model), logits)
 
 
-def test_the_flag_gives_what_mlx_lm_s_command_gives_for_a_gguf(sources, capsys):
+@pytest.mark.parametrize("command", [["generate"], ["mlx-lm", "generate", "--verbose=F"]])
+def test_the_flag_takes_an_adapter_for_a_gguf(sources, command, capsys):
     source, adapter, _ = sources["gguf"]
-    words = ["generate", f"--model={source}", "--prompt=the", "--ignore-chat-template"]
-    words += ["--max-tokens=4", "--temp=0"]
+    words = [f"--model={source}", f"--prompt={BOS}the", "--ignore-chat-template", "--temp=0"]
     texts = []
-    for command in (
-        words,
-        [*words, f"--adapter-path={adapter}"],
-        ["mlx-lm", *words, f"--adapter-path={adapter}", "--verbose=F"],
-    ):
-        assert main(command) == 0
-        texts.append(capsys.readouterr().out.strip())
-    assert texts[0] != texts[1] and texts[1].removeprefix("the").strip() == texts[2]
+    for path in (None, adapter):
+        model, tokenizer = dsv4_mlx.load(source, adapter_path=path)
+        texts.append(mlx_lm.generate(model, tokenizer, f"{BOS}the", max_tokens=4))
+        assert main([*command, *words, "-m=4", *[f"--adapter-path={path}"] * bool(path)]) == 0
+        assert capsys.readouterr().out.strip() == texts[-1].strip()
+    assert all(texts) and texts[0] != texts[1]
 
 
 def test_a_faulty_adapter_is_named(sources, tmp_path):

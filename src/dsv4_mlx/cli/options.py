@@ -15,7 +15,8 @@ from ..models.base import EARLY_EXITS
 
 DEMO_NOTICE = (
     "This is the built-in demo model, a toy trained on a few old novels. For the real one, pass "
-    "--model flash-q2 (87 GB). `dsv4 models` lists others, and says which suit this machine."
+    "--model flash-q2 (87 GB) or --model deepseek-ai/DeepSeek-V4-Flash-0731 (167 GB). "
+    "`dsv4 models` lists others, and says which suit this machine."
 )
 
 
