@@ -20,7 +20,7 @@ import mlx.core as mx
 
 from dsv4_mlx.backend import Op
 from dsv4_mlx.backend.tuning import TABLES
-from dsv4_mlx.bench.dry_run import DryRun, Kernel
+from dsv4_mlx.bench.launch_log import Kernel, LaunchLog
 from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
 from dsv4_mlx.config.presets import PRESETS
 
@@ -92,7 +92,7 @@ def kernels_of(table: str, shapes: str, layout: str, experts: str | None) -> dic
     model = random_model(
         shapes, layout, experts=experts, share_experts=True, dtype=mx.bfloat16, lazy=True
     )
-    backend, found = DryRun("cuda", TABLES[table]), {}
+    backend, found = LaunchLog("cuda", TABLES[table]), {}
     for tokens, context in PASSES:
         backend.read(model, 1, tokens, context)
         found |= {kernel: op for op, kernel in backend.launches}

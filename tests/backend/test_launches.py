@@ -8,7 +8,7 @@ from launch_count import as_on_a_gpu, mlx_launches
 from mlx.utils import tree_map
 
 from dsv4_mlx.backend import tuning
-from dsv4_mlx.bench.dry_run import DryRun, stand_in
+from dsv4_mlx.bench.launch_log import LaunchLog, stand_in
 from dsv4_mlx.bench.random import LAYOUTS, random_model
 
 
@@ -26,7 +26,7 @@ def flash(layout):
 
 def decode_step(layout, table, context):
     """How many of our kernels it launches, and MLX's launches by primitive."""
-    backend = DryRun("metal", table)
+    backend = LaunchLog("metal", table)
     theirs = mlx_launches(backend.read(flash(layout), 1, 1, context))
     return len(backend.launches), theirs
 

@@ -9,7 +9,7 @@ import pytest
 import dsv4_mlx
 from dsv4_mlx.backend.op import CHECK_SIZE
 from dsv4_mlx.backend.tuning import TABLES
-from dsv4_mlx.bench.dry_run import DryRun
+from dsv4_mlx.bench.launch_log import LaunchLog
 from dsv4_mlx.bench.random import random_model
 from dsv4_mlx.config.presets import FLASH, V41
 
@@ -56,7 +56,7 @@ def passes():
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kernel_that_a_model_launches_is_one_that_its_op_s_example_launches(name, table):
-    model, backend, launched = MODELS[name](), DryRun("metal", TABLES[table]), {}
+    model, backend, launched = MODELS[name](), LaunchLog("metal", TABLES[table]), {}
     for size in passes():
         backend.read(model, *size)
         for op, kernel in backend.launches:

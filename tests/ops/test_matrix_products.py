@@ -11,7 +11,7 @@ from op_cases import A2, A4, BF16, EPS, F32, FORMATS, FP4, FP8, IQ2, Q2, Q8, ROU
 
 from dsv4_mlx.backend import Backend, Size, Target
 from dsv4_mlx.backend.tuning import CUDA, METAL, TABLES
-from dsv4_mlx.bench.dry_run import DryRun
+from dsv4_mlx.bench.launch_log import LaunchLog
 from dsv4_mlx.bench.random import LAYOUTS, random_model
 from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.formats.matrix import Dense, Matrix, random_matrix
@@ -73,7 +73,7 @@ def test_one_variant_serves_any_number_of_tokens(op, target):
 
 @each_table
 def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
-    backend = DryRun("metal", tuning)
+    backend = LaunchLog("metal", tuning)
     for format in FORMATS:
         matrix = random_matrix(format, Draw(), 3, 1024)
         plans = [linear.plan_for(backend, matrix, n, 1024, BF16, BF16) for n in (1, 8, 9, 256)]
@@ -85,7 +85,7 @@ def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
 @each_table
 def test_a_one_row_head_with_ragged_columns_is_no_fallback(tuning):
     matrix = random_matrix(Dense(BF16), Draw(), 1, 320)
-    assert linear.plan_for(DryRun("metal", tuning), matrix, 5, 320, F32, F32) is Plan.EXACT
+    assert linear.plan_for(LaunchLog("metal", tuning), matrix, 5, 320, F32, F32) is Plan.EXACT
 
 
 def test_matrices_of_a_few_rows(kernels):
@@ -103,7 +103,7 @@ def test_matrices_of_a_few_rows(kernels):
 def test_a_model_needs_at_most_three_token_buckets_and_31_buffers(layout, tuning):
     model = random_model("flash", layout, share_experts=True, dtype=BF16, lazy=True)
     model.layers = model.layers[2:4]
-    backend, buckets = DryRun("metal", tuning), set()
+    backend, buckets = LaunchLog("metal", tuning), set()
     for tokens in (1, 2, 3, 5, 8):
         backend.read(model, 1, tokens, 0)
         assert max(buffers(kernel) for _, kernel in backend.launches) <= 31
@@ -125,7 +125,7 @@ def test_mlx_s_matmuls_are_checked_before_use(target, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 2, 5])
 @pytest.mark.parametrize("formats", [[A4] * 7, [A4] * 15, [A4] * 6, [IQ2, XS, *[A2] * 5]], ids=len)
 def test_no_matvec_binds_more_than_31_buffers(formats, tokens):
-    backend = DryRun("metal", METAL)
+    backend = LaunchLog("metal", METAL)
     matrices = [random_matrix(format, Draw(), 16, 256) for format in formats]
     norm = (mx.ones(256), EPS)
     linear.project(backend, mx.zeros((tokens, 256)), matrices, [F32] * len(formats), norm)
@@ -135,7 +135,7 @@ def test_no_matvec_binds_more_than_31_buffers(formats, tokens):
 
 @pytest.mark.parametrize("formats", [(A2, A4), (IQ2, XS)], ids=["affine", "codebooks"])
 def test_no_expert_launch_binds_more_than_31_buffers(formats):
-    backend = DryRun("metal", METAL)
+    backend = LaunchLog("metal", METAL)
     op = FewExperts(formats, formats, BF16, 256, 256, 6, 0.0, 8, w3=formats[::-1])
     backend.run(op, *op.example(Size(1, 5, 0)))
     assert max(buffers(kernel) for _, kernel in backend.launches) <= 31
@@ -151,7 +151,7 @@ def test_an_example_makes_the_same_expert_kernels_as_real_arguments(tuning, used
         x, chosen = mx.zeros((1, tokens, 128)), mx.zeros((1, tokens, used), mx.int32)
         op, backend = (
             FewExperts.serving(tuning, x, chosen, routed, shared, 0.0),
-            DryRun("metal", tuning),
+            LaunchLog("metal", tuning),
         )
         backend.run(op, x, chosen, chosen.astype(F32), routed, shared)
         backend.run(op, *op.example(Size(2, 11, 0)))

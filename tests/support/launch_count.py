@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dsv4_mlx.bench.dry_run import stand_in
+from dsv4_mlx.bench.launch_log import stand_in
 
 # These give their input's buffer another shape, other strides or another type, and launch nothing.
 # Each is applied here to a NumPy array without data, to see whether the result is contiguous.

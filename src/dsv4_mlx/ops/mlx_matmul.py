@@ -47,7 +47,7 @@ class MlxMatMul(Op):
     def example(self, size: Size) -> tuple[Any, ...]:
         # MLX picks its kernel by these sizes: whole tiles of rows, as in the real matrices, and
         # several tokens for each sorted expert.
-        draw, rows, count = Draw(), -(-size.rows // 64) * 64, size.batch * size.tokens + 50
+        draw, rows, count = Draw(), -(-size.rows // 128) * 128, size.batch * size.tokens + 50
         stack = {"matrix": (), "groups": (2,)}.get(self.kind, (4,))
         matrix = random_matrix(self.format, draw, *stack, rows, self.columns)
         if self.kind in ("matrix", "groups"):

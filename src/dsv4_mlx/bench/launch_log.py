@@ -1,4 +1,4 @@
-"""Runs a model without computing anything, to see which kernels it would launch."""
+"""Logs the exact kernel texts that a pass would launch, for counting launches and registers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
     outputs: tuple[Argument, ...]
 
 
-class DryRun(Backend):
+class LaunchLog(Backend):
     """Sends every op to its kernel, unchecked. A launch is noted, and its outputs are zeros."""
 
     def __init__(self, platform: Literal["metal", "cuda"], tuning: Tuning) -> None:
