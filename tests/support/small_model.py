@@ -72,7 +72,9 @@ def small_model(round_trips=False, dtype=mx.float32, mtp=False, **settings):
     weights = []
     for name, array in sorted(tree_flatten(model.parameters())):
         values = random.standard_normal(array.shape).astype(np.float32)
-        if array.ndim == 1:
+        if name.endswith("tid2eid"):
+            values = values.argsort(axis=1).astype(np.int32)
+        elif array.ndim == 1:
             values = np.array(array) + 0.1 * values
         elif not name.endswith(("embed.weight", "ape")):
             values /= array.shape[-1] ** 0.5

@@ -28,6 +28,7 @@ def plain(
 
     current = step(mx.array([[token]], mx.int32))
     while True:
-        following = step(current[0])
+        # The model looks at ids that are not lazy, which would wait for the step that is running.
+        following = step(mx.stop_gradient(current[0]))
         yield checked(*current)
         current = following

@@ -16,7 +16,8 @@ from ..cache.history import History
 from ..config import Config
 from ..errors import Error
 from ..hooks import Hooks
-from ..runner.runner import Runner
+from ..runner.runner import DECODE_TOKENS, Runner
+from ..runner.token_ids import as_token_ids, in_vocabulary
 
 EARLY_EXITS = ("exact", "bounded", "off")
 """`bounded` replays one window only, as DeepSeek's report does, and is an approximation."""
@@ -53,6 +54,9 @@ class Model(nn.Module):
         """Token ids `[batch, tokens]` -> float32 logits `[batch, tokens, vocabulary]`.
 
         With a cache, the tokens follow those that it has read, and it reads these too.
+
+        An id outside the vocabulary raises. A decode step does not wait for ids that are still
+        lazy, so there such an id gives logits of NaN instead.
         """
         return self.read(tokens, cache)[0]
 
@@ -68,7 +72,11 @@ class Model(nn.Module):
         For a drafter, the mean of the streams after each of `hidden_layers` is appended to those.
         """
         self.materialize()
-        return self.runner.read(self, tokens, cache, hidden_layers)
+        tokens = as_token_ids(tokens)
+        decoding = tokens.shape[1] <= DECODE_TOKENS and _has_read(cache)
+        tokens, known = in_vocabulary(tokens, self.config.vocab_size, wait=not decoding)
+        logits, hidden = self.runner.read(self, tokens, cache, hidden_layers)
+        return logits if known is None else mx.where(known[..., None], logits, mx.nan), hidden
 
     def catch_up(
         self, cache: list[LayerCache], *, hidden_layers: tuple[int, ...] = ()
@@ -88,7 +96,15 @@ class Model(nn.Module):
     def materialize(self) -> None:
         """Read and check the weights of a model that was loaded lazily."""
         if self.pending is not None:
-            self.pending()
+            try:
+                self.pending()
+            except RuntimeError as error:
+                if "no Stream" not in str(error):
+                    raise
+                raise Error(
+                    "This model was loaded with lazy=True on another thread, and MLX can read its "
+                    "weights only there. Call it once on that thread, or load it on this one."
+                ) from error
             self.pending = None
 
     def _repr_html_(self) -> str:
@@ -114,3 +130,7 @@ class Model(nn.Module):
     def cache_settings(self) -> list[str]:
         """All that decides what its cache holds, other than the config, dtype and weights."""
         return []
+
+
+def _has_read(cache: Any) -> bool:
+    return isinstance(cache, Sequence) and bool(cache and getattr(cache[0], "offset", 0))

@@ -1,10 +1,10 @@
-"""Refuses tokens and caches that a model cannot run on, with the reason."""
+"""Refuses caches that a model cannot run on, with the reason."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from ..cache import Layout
@@ -12,16 +12,6 @@ from ..cache.history import History
 from ..cache.sequence import histories_of
 from ..errors import Error
 from .protocol import Runnable
-
-
-def as_token_ids(tokens: Any) -> mx.array:
-    tokens = tokens if isinstance(tokens, mx.array) else mx.array(tokens)
-    if tokens.ndim != 2 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
-        raise Error(
-            f"The model takes integer token ids of shape [batch, tokens], not {tokens.dtype} of "
-            f"shape {list(tokens.shape)}. For one prompt, pass mx.array([tokenizer.encode(text)])."
-        )
-    return tokens.astype(mx.int32)
 
 
 class CacheCheck:
@@ -35,7 +25,8 @@ class CacheCheck:
         key = ([layer.plan for layer in model.layers], model.dtype, model.round_trips)
         if key != self._key:
             self._key, self._layouts = key, [model.layout(layer) for layer in model.layers]
-        if [getattr(entry, "layout", None) for entry in cache] != self._layouts:
+        entries = cache if isinstance(cache, Sequence) else ()
+        if [getattr(entry, "layout", None) for entry in entries] != self._layouts:
             raise Error(
                 "This cache was not made for this model, or for its dtype and round_trips. "
                 "Start from model.make_cache()."

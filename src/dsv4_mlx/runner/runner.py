@@ -15,7 +15,7 @@ from ..cache.history import History
 from ..hooks import Hooks
 from ..ops.cursor import RING_SLACK
 from ..ops.index_scores import KEY_BLOCK
-from .arguments import CacheCheck, as_token_ids, tokens_to_reread
+from .arguments import CacheCheck, tokens_to_reread
 from .graphs import Graphs
 from .overlap import Overlap
 from .prefill import PrefillPolicy
@@ -48,7 +48,7 @@ class Runner:
     ) -> Output:
         """As `Model.read`."""
         wire_memory()
-        tokens, hooks, kept = as_token_ids(tokens), model.hooks, cache is not None
+        tokens, hooks, kept = tokens.astype(mx.int32), model.hooks, cache is not None
         if not kept and (model.training or model.backend.target is None):
             step, cache = differentiable_pass(model, tokens, hidden_layers)
             return self._eager(model, step, cache, (History(),) * len(tokens))
