@@ -90,6 +90,7 @@ class DiskCache:
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._sweep()
+            self._redate()
             cache_file.write(path, sequence, fingerprint)
             _touch(path)
             self._seen = {key: seen for key, seen in self._seen.items() if key[0] != path}
@@ -131,9 +132,16 @@ class DiskCache:
     def _sweep(self) -> None:
         """Remove what killed processes left half written."""
         for path, status in self._files(_PARTIAL).items():
-            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            if abs(time.time() - status.st_mtime) > _ABANDONED_SECONDS:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+    def _redate(self) -> None:
+        """Files dated in the future, by a copy or a wrong clock, would outlive every new one."""
+        now, files = time.time_ns(), self._files(_ENTRY)
+        ahead = [path for path in files if files[path].st_mtime_ns > now]
+        for age, path in enumerate(sorted(ahead, key=lambda path: -files[path].st_mtime_ns), 1):
+            _touch(path, now - age * 10**9)
 
     def _evict(self) -> None:
         files, total = self._files(_ENTRY), 0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import math
 import weakref
 from dataclasses import astuple, fields
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +15,7 @@ import numpy as np
 import xxhash
 
 from ..models import Model
+from ..runner.weights import same_arrays
 
 _WHOLE = 1 << 16
 """Tensors of up to this many bytes are hashed as they are."""
@@ -40,22 +43,30 @@ _SECTIONS = {
 
 
 class Fingerprint:
-    """Follows a model whose modules, weights or settings may be replaced between calls."""
+    """Follows a model whose modules, weights or settings may change between calls."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._settings = ""
         self._arrays: dict[str, weakref.ref[mx.array]] = {}
+        self._handles: dict[str, mx.array] = {}
+        """What each array held, to tell an edit in place. Each goes when its array does."""
         self._digests: dict[str, bytes] = {}
 
     def changed(self) -> bool:
         """Whether the model differs from when this was last asked. It reads no weight."""
         settings, arrays = _describe(self._model)
         same = {name for name, ref in self._arrays.items() if ref() is arrays.get(name, ref)}
+        if not same_arrays([self._handles[name] for name in same], [arrays[name] for name in same]):
+            same = set()
         if settings == self._settings and len(same) == len(arrays) == len(self._arrays):
             return False
         self._settings = settings
-        self._arrays = {name: weakref.ref(array) for name, array in arrays.items()}
+        self._handles = {name: copy.copy(array) for name, array in arrays.items()}
+        self._arrays = {
+            name: weakref.ref(array, partial(self._handles.pop, name))
+            for name, array in arrays.items()
+        }
         self._digests = {name: digest for name, digest in self._digests.items() if name in same}
         return True
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
+import threading
 import time
 import warnings
 import weakref
@@ -15,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..cache.images import keyed
-from ..cache.sequence import set_images
+from ..cache.sequence import recomputed_by_trim, set_images
 from ..checkpoint import drafters
 from ..errors import Error
 from ..models import Model
@@ -37,6 +39,19 @@ _CLEAR_EVERY = 256
 """Pieces between returns of MLX's spare buffers to the system."""
 
 Progress = Callable[[int, int], object]
+
+_open_streams: weakref.WeakKeyDictionary[Generator[Piece, None, None], int] = (
+    weakref.WeakKeyDictionary()
+)
+"""Each with the thread that asked for it."""
+
+
+@atexit.register
+def _close_streams() -> None:
+    """Store the caches of replies that were left unfinished, while Python can still do so."""
+    for pieces, thread in list(_open_streams.items()):
+        if thread == threading.get_ident():
+            pieces.close()
 
 
 class Session:
@@ -65,6 +80,11 @@ class Session:
             raise Error(
                 f"A Session needs a DeepSeek V4 model, not a {type(model).__name__}. "
                 "Use the one that dsv4_mlx.load returns."
+            )
+        if tokenizer is not None and not hasattr(tokenizer, "eos_token_ids"):
+            raise Error(
+                f"A Session's second argument is the tokenizer, not {tokenizer!r:.60}. "
+                "Use the one that dsv4_mlx.load returns, or None for token ids alone."
             )
         require_number("cache_bytes", cache_bytes)
         self._prefixes = PrefixCache(model, cache_dir, cache_bytes)
@@ -129,6 +149,7 @@ class Session:
         self._cancel()
         pieces = self._run(encoded, sampler, reply, progress)
         self._running = weakref.ref(pieces)
+        _open_streams[pieces] = threading.get_ident()
         return pieces
 
     def generate(self, prompt: prompts.Prompt, **options: Any) -> str:
@@ -139,14 +160,14 @@ class Session:
     def fork(self) -> Session:
         """A session that starts where this one stands. They share memory until they differ."""
         other = copy.copy(self)
-        other._sequence, other._prefixes = self._sequence.fork(), self._prefixes.fork()
+        other._sequence, other._prefixes = self._as_seen(), self._prefixes.fork()
         other.stats = replace(self.stats)
         other._running, other._so_far = lambda: None, None
         return other
 
     def save(self, path: PathLike) -> None:
         """Write the cache of `tokens` to a file."""
-        self._prefixes.save(self._sequence, path)
+        self._prefixes.save(self._as_seen(), path)
 
     def load(self, path: PathLike) -> None:
         """Go on from a file that `save` wrote. One that is damaged or another model's raises."""
@@ -175,7 +196,8 @@ class Session:
         # The last token is always read, since the cache holds no logits.
         sequence = self._resume(keyed(tokens, images)[:-1])
         set_images(sequence.cache, images)
-        stats = self.stats = Stats(len(tokens), sequence.length)
+        cached = sequence.length - recomputed_by_trim(sequence.cache, 0)
+        stats = self.stats = Stats(len(tokens), cached)
         piece = Piece("", [], "length")
         try:
             started = time.perf_counter()
@@ -237,15 +259,26 @@ class Session:
             return decoding.plain(self.model, sequence, prompt[-1], sampler)
         return speculate(self.model, sequence, prompt, sampler, self._drafter, limit, self.stats)
 
+    def _as_seen(self) -> CachedSequence:
+        """A copy of the current sequence that stands at `tokens`, even in the middle of a reply."""
+        sequence = self._sequence.fork()
+        if self._so_far is not None:
+            self._bring_to(sequence, self._so_far)
+        return sequence
+
+    def _bring_to(self, sequence: CachedSequence, tokens: list[int]) -> None:
+        """Plain decoding runs a token ahead of what it has yielded, and drafting one behind."""
+        sequence.drop(sequence.length - len(tokens))
+        if unread := tokens[sequence.length :]:
+            sequence.prefill(self.model, np.array(unread), self._drafter is not None)
+
     def _settle(self, sequence: CachedSequence) -> None:
         """Leave the sequence at just the tokens that the caller has seen, and store it."""
         so_far, self._so_far = self._so_far, None
         if sequence is not self._sequence:
             return
         if so_far is not None:
-            sequence.drop(sequence.length - len(so_far))
-            if unread := so_far[sequence.length :]:
-                sequence.prefill(self.model, np.array(unread), self._drafter is not None)
+            self._bring_to(sequence, so_far)
         sequence.wait()
         if self._prefixes.is_current(sequence):
             self._prefixes.persist(sequence)
