@@ -7,15 +7,18 @@ import mlx.nn as nn
 import mlx_lm
 import pytest
 from checkpoints import gguf_files
+from mlx.optimizers import Adam
 from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.tuner import trainer
 from mlx_lm.tuner.trainer import grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
-from small_model import small_model, some_tokens, worst
+from small_model import small_model, small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.checkpoint.sources import DEMO
 from dsv4_mlx.cli import main
+from dsv4_mlx.compat import training
 from dsv4_mlx.formats.blocks import BlockFormat
 from dsv4_mlx.layers import adapters
 from dsv4_mlx.layers.linear import BlockLinear
@@ -47,12 +50,7 @@ def train(model, folder, *options):
     (folder / "train.jsonl").write_text(json.dumps({"text": TEXT}))
     places = ["--model", str(model), "--data", str(folder), "--adapter-path", str(folder)]
     sizes = ["--batch-size", "1", "--num-layers", "2", "--learning-rate", "1e-3"]
-    # On the CPU, building the fused kernels of a training step would take minutes.
-    mx.disable_compile()
-    try:
-        assert main(["mlx-lm", "lora", "--train", *places, *sizes, *options]) == 0
-    finally:
-        mx.enable_compile()
+    assert main(["mlx-lm", "lora", "--train", *places, *sizes, *options]) == 0
     return str(folder)
 
 
@@ -156,3 +154,13 @@ def test_blocks_under_an_adapter_stay_on_the_kernels(gguf, target, monkeypatch):
     formats = {f for op in ran for f in getattr(op, "formats", [getattr(op, "format", None)])}
     held = {m.format for _, m in model.layers[0].named_modules() if isinstance(m, BlockLinear)}
     assert {f for f in formats if isinstance(f, BlockFormat)} == held
+
+
+def test_v41_trains_as_it_is_and_compiling_comes_back_on(tmp_path):
+    dsv4_mlx.register()
+    model, ids = with_random_adapters(small_model_41(), keys=["attn.wq_a"]), some_tokens(12)
+    before = loss_of(model, mx.array([ids])).item()
+    args = trainer.TrainingArgs(batch_size=1, iters=3, adapter_file=str(tmp_path / "adapters"))
+    trainer.train(model, Adam(1e-3), [(ids, 0)], args=args)
+    assert loss_of(model.eval(), mx.array([ids])).item() < before
+    assert training._compiling()

@@ -25,7 +25,7 @@ from ..errors import Error
 from ..formats.matrix import TYPE_NAMES
 from ..models import registry
 from ..text import releases, template
-from . import distributed
+from . import distributed, training
 
 TOKENIZER_DEFAULTS = template.tokenizer_defaults(releases.PREVIEW)
 
@@ -38,6 +38,7 @@ def register() -> None:
     # `load_prompt_cache` looks a saved entry's class up there, by name.
     mlx_lm.models.cache.LayerCache = LayerCache
     template.install()
+    training.install()
 
 
 class ModelArgs(NamedTuple):

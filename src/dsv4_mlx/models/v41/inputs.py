@@ -113,6 +113,6 @@ def _on_host(tokens: mx.array) -> np.ndarray:
     except ValueError as error:
         raise Error(
             "Engram reads its tables on the host, so V4.1 cannot run inside mx.compile or mx.vmap. "
-            "For mlx-lm's training, set MLX_DISABLE_COMPILE=1."
+            "Call the model outside them, or import mlx-lm's `train` after loading the model."
         ) from error
     return np.array(tokens)
