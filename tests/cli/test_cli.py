@@ -4,15 +4,17 @@ import io
 import json
 import re
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 from small_model import SETTINGS
 
 from dsv4_mlx.backend import Backend, Size, sources
 from dsv4_mlx.bench import measure, timing
-from dsv4_mlx.cli import COMMANDS, doctor, main
+from dsv4_mlx.cli import COMMANDS, doctor, generate, main
 from dsv4_mlx.config.presets import PRESETS
 from dsv4_mlx.models.registry import read_config
+from dsv4_mlx.text.corpus import read_text
 
 
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name != "mlx-lm"])
@@ -93,3 +95,20 @@ def test_doctor(broken, small_flash, target, monkeypatch, capsys):
     assert count - passed == broken == len(re.findall(r"^FAILED .*Route", report, re.MULTILINE))
     assert all(f"  {op}(" in report for op in ("Compress", "IndexScores", "TopK", "Attend"))
     assert "mlx-lm 0." in report and "/" not in report
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert re.fullmatch(r"dsv4-mlx \S+, mlx \d\S+, mlx-lm \S+\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_prompt_and_a_text_file_are_read_alike(encoding, line_end, tmp_path, monkeypatch):
+    data = f"Zoë{line_end}said".encode(encoding)
+    (tmp_path / "text").write_bytes(data)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    session = MagicMock()
+    monkeypatch.setattr(generate, "session_from", lambda _: session)
+    assert main(["generate", "-p", "-"]) == 0
+    assert session.stream.call_args.args[0] == read_text(tmp_path / "text") == "Zoë\nsaid"

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 
 from ..errors import Error
 
@@ -31,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # transformers would otherwise advise installing PyTorch, which nothing here uses.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     parser = argparse.ArgumentParser(prog="dsv4", description="DeepSeek V4 on MLX.")
+    if argv[:1] == ["--version"]:
+        print(", ".join(f"{name} {version(name)}" for name in ("dsv4-mlx", "mlx", "mlx-lm")))
+        return 0
+    parser.add_argument("--version", action="store_true", help="show our version and MLX's")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, summary in COMMANDS.items():

@@ -6,7 +6,7 @@ import argparse
 import sys
 from contextlib import closing
 
-from ..errors import Error
+from ..text.corpus import decode_text
 from ..text.images import decode_image
 from .options import add_model_options, add_sampling_options
 from .sessions import add_session_options, session_from
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    text = _read_stdin() if args.prompt == "-" else args.prompt
+    text = decode_text(sys.stdin.buffer.read(), "The prompt") if args.prompt == "-" else args.prompt
     for image in args.image:
         decode_image(image)  # Before the model, which can take minutes to load.
     session = session_from(args)
@@ -44,10 +44,3 @@ def run(args: argparse.Namespace) -> None:
             print(piece.text, end="", flush=True)
     print()
     print(f"{session.stats} ({session.model.backend.name} backend)", file=sys.stderr)
-
-
-def _read_stdin() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(f"The prompt is not UTF-8 text ({error}). Save it as UTF-8.") from None

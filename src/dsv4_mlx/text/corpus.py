@@ -1,8 +1,9 @@
-"""A text file as windows of token ids, for calibration and evaluation."""
+"""Reads text files, and cuts text into windows of token ids for calibration and evaluation."""
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,25 @@ _CHARACTERS_PER_TOKEN = 64
 """Far more than any text averages. It spares tokenizing all of a huge file to use its start."""
 
 
-def read_text(path: Path) -> str:
-    """The same text whichever line ends and byte order mark the file was saved with."""
+def decode_text(data: bytes, label: str) -> str:
+    """The same text whichever line ends and byte order mark it was saved with."""
     try:
-        data = path.expanduser().read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        raise Error(f"{label} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    """A file that has text to score or to calibrate on."""
+    try:
+        text = decode_text(path.expanduser().read_bytes(), str(path))
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give a plain text file.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
         raise Error(f"{path} holds zero bytes, so it is not plain text. Save it as UTF-8.")
     if not text.strip():
         raise Error(f"{path} is empty. Give a file with some text in it.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def windows(tokenizer: Any, text: str, context: int, limit: int | None) -> list[list[int]]:
