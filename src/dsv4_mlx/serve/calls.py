@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 from deepseek_recipe import SpecialTokens
 
+from ..text.arguments import NOT_JSON, from_json
 from ..text.messages import Control, to_json
 from ..text.releases import DSML, END_THINK
-from ..text.template import is_json
 
 # The parser is told to look for two Unicode noncharacters, which stand in for the real tokens.
 # A reply that quotes `</think>` or a call from some file therefore stays text.
@@ -63,7 +63,9 @@ class ToolCallFilter:
 
     def feed(self, pieces: Iterable[str], last: bool = False) -> str:
         text = self._pending + "".join(
-            _STAND_INS[piece] if isinstance(piece, Control) else piece.translate(_NOT_FORGED)
+            _STAND_INS.get(piece, piece)
+            if isinstance(piece, Control)
+            else piece.translate(_NOT_FORGED)
             for piece in pieces
         )
         out, at = [], 0
@@ -122,7 +124,7 @@ class ToolCallFilter:
         if not self._in_value:
             return ""
         value = "".join(self._json or ())
-        if self._json is not None and not is_json(value):
+        if self._json is not None and from_json(value) is NOT_JSON:
             value = to_json(value)
         self._in_value, self._json = False, None
         return f"{value}</{_DSML}parameter>\n"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .messages import Control
-from .releases import DSML, END_THINK
+from .releases import DSML, END_THINK, THINK
 
 _MAX_PENDING = 64
 """If none of this many tokens in a row ends a character, the bytes are taken as invalid UTF-8."""
@@ -39,16 +39,16 @@ class Detokenizer:
 
 
 class Decoder(Detokenizer):
-    """For chat replies: tells the `</think>` and DSML tokens from text that only spells them."""
+    """For chat replies: tells the think and DSML tokens from text that only spells them."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
         id_of = tokenizer.backend_tokenizer.token_to_id
-        self._controls = {id_of(token): Control(token) for token in (END_THINK, DSML)}
+        self._controls = {id_of(token): Control(token) for token in (THINK, END_THINK, DSML)}
         self._eos = set(tokenizer.eos_token_ids)
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Plain strings, and a `Control` for each of those two tokens. EOS tokens are skipped."""
+        """Plain strings, and a `Control` for each of those three tokens. EOS tokens are skipped."""
         for token in tokens:
             if token in self._controls:
                 yield self.flush()

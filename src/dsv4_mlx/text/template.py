@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 from dataclasses import dataclass
@@ -10,15 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import Error
-from .chat import OPTIONS, Messages, pieces
-from .releases import DSML, RELEASES, Release
-
-_INVOKE = re.compile(rf'<{DSML} ?invoke\s+name="([^"]+)"\s*>(.*?)</{DSML} ?invoke>', re.DOTALL)
-_PARAMETER = re.compile(
-    rf'<{DSML} ?parameter\s+name="([^"]*)"(?:\s+string="(true|false)")?\s*>'
-    rf"(.*?)</{DSML} ?parameter>",
-    re.DOTALL,
-)
+from .chat import OPTIONS, Messages, markup, pieces
+from .releases import RELEASES, Release
+from .replies import ReplyParser, ToolCall
 
 
 @dataclass(frozen=True)
@@ -49,10 +42,13 @@ class ToolParser:
     release: Release
 
     def __call__(self, text: str, tools: Any = None) -> list[dict[str, Any]]:
-        """The complete calls in a block. One that was cut short is left out."""
+        """The whole calls in a block. One that is cut short or ambiguous is left out."""
+        block = text if self.start in text else f"{self.start}{text}"
+        parser = ReplyParser(tools, thinking=False, calls=True)
         calls = [
-            {"name": name, "arguments": dict(map(_argument, _PARAMETER.findall(body)))}
-            for name, body in _INVOKE.findall(text)
+            {"name": part.name, "arguments": part.arguments}
+            for part in [*parser.feed(markup(block)), *parser.finish()]
+            if isinstance(part, ToolCall) and not part.error
         ]
         if not calls:
             raise ValueError(f"There is no complete tool call in {text!r:.80}.")
@@ -74,23 +70,6 @@ class ToolParser:
         """
         edges = [(f"\n\n{self.start}", "tool"), (self.start, "tool")]
         return {"transitions": {"normal": edges}}
-
-
-def is_json(text: str) -> bool:
-    def refuse(name: str) -> None:
-        raise ValueError(name)
-
-    try:
-        json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _argument(match: tuple[str, str, str]) -> tuple[str, Any]:
-    """A value that should be JSON but is invalid is passed on as a string for the tool."""
-    name, is_text, value = match
-    return name, json.loads(value) if is_text != "true" and is_json(value) else value
 
 
 def tokenizer_defaults(release: Release) -> dict[str, str]:
