@@ -41,13 +41,13 @@ def requantize(stack: Matrix, format: Affine, moments: np.ndarray | None = None)
 def _fit(values: mx.array, format: Affine, moments: np.ndarray | None) -> Planes:
     x = mx.unflatten(values, -1, (-1, format.group))
     if moments is None:
-        scales, biases = _scales_and_biases(x, mx.ones((format.group,)), format)
+        scales, biases = scales_and_biases(x, mx.ones((format.group,)), format)
         codes = _nearest(x, scales, biases, format).flatten(-2)
     else:
         typical = np.einsum("erii->e", moments, dtype=np.float64) / values.shape[-1]
         moments = moments / np.maximum(typical, 1e-30)[:, None, None, None] + _DAMPING * np.eye(RUN)
         weights = mx.array(np.einsum("erii->eri", moments).astype(np.float32))
-        scales, biases = _scales_and_biases(x, weights.reshape(len(x), 1, -1, format.group), format)
+        scales, biases = scales_and_biases(x, weights.reshape(len(x), 1, -1, format.group), format)
         codes = _gptq_codes(values, scales, biases, moments, format)
     return _pack(codes, format.bits), *(p[..., 0].astype(format.dtype) for p in (scales, biases))
 
@@ -56,7 +56,7 @@ def _nearest(x: mx.array, scale: mx.array, bias: mx.array, format: Affine) -> mx
     return mx.clip(mx.round((x - bias) / mx.where(scale == 0, 1, scale)), 0, (1 << format.bits) - 1)
 
 
-def _scales_and_biases(x: mx.array, weights: mx.array, format: Affine) -> tuple[mx.array, mx.array]:
+def scales_and_biases(x: mx.array, weights: mx.array, format: Affine) -> tuple[mx.array, mx.array]:
     """For each group, the scale and bias that make `sum(weights * error ** 2)` small."""
     weights = weights / weights.sum(axis=-1, keepdims=True)
 
