@@ -24,8 +24,9 @@ SHAPE = (64, 2048)
 def matrices(rng: np.random.Generator) -> Iterator[tuple[str, mx.array]]:
     normal = mx.array(0.02 * rng.standard_normal(SHAPE, np.float32))
     yield "normal", normal
-    yield "normal, as FP4", mx.dequantize(
-        *mx.quantize(normal, mode="mxfp4"), mode="mxfp4", dtype=mx.float32
+    yield (
+        "normal, as FP4",
+        mx.dequantize(*mx.quantize(normal, mode="mxfp4"), mode="mxfp4", dtype=mx.float32),
     )
     yield "heavy tails", mx.array(0.02 * rng.standard_t(4, SHAPE).astype(np.float32))
     experts = matrix_of(dsv4_mlx.load_model().layers[3].ffn.experts.w1).dequantize()

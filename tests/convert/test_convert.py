@@ -264,7 +264,7 @@ def test_text_saved_on_windows_scores_the_same(source, text, tmp_path, dsv4, enc
 
 
 def test_eval_refusals(source, text, tmp_path, dsv4):
-    for data, cause in {b" \n": "is empty", b"caf\xe9 ": "not UTF-8", b"a\0b\0": "zero"}.items():
+    for data, cause in {b" \n": "is empty", b"caf\xe9 ": "not UTF-8", b"ab\0c": "zero"}.items():
         (tmp_path / "t.txt").write_bytes(data)
         dsv4("eval", "--model", source, "--text", tmp_path / "t.txt", refusal=cause)
     dsv4("eval", "--model", source, "--text", text, "--reference", SAMPLE, refusal="vocabularies")

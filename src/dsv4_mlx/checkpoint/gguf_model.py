@@ -5,11 +5,13 @@ Two programs write such files: llama.cpp, and ds4, a C engine made for these mod
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from ..config import ROPE_DIMS, Config
+from ..config.v4 import Yarn
 from ..errors import Error
 from ..models.registry import read_config
 from .engram import GGUF_KEYS
@@ -186,3 +188,24 @@ def _checked(values: dict[str, Any], header: Header) -> Config:
 def _as_decimal(value: Any) -> Any:
     """A float32's shortest decimal form, so that 1e-6 gives the same config as it does in JSON."""
     return float(str(np.float32(value))) if type(value) is float and abs(value) < 1e38 else value
+
+
+def keys_of(config: Config) -> dict[str, Any]:
+    """The metadata that `read` makes this V4 config from, as ds4's files have it."""
+    values = _typed_values(config)
+    own = {key: values[ours] for ours, key in (_REQUIRED | _OPTIONAL).items()}
+    if config.rope_scaling is not None:
+        yarn = _typed_values(config.rope_scaling) | {"type": "yarn"}
+        own |= {key: yarn[ours] for ours, key in _YARN.items()}
+    own |= _FIXED | {
+        "attention.compress_ratios": list(config.compress_ratios),
+        "attention.value_length": config.head_dim,
+        "swiglu_clamp_exp": [values["swiglu_limit"]] * config.num_hidden_layers,
+    }
+    return {"general.architecture": ARCHITECTURE} | {f"{ARCHITECTURE}.{k}": own[k] for k in own}
+
+
+def _typed_values(record: Config | Yarn) -> dict[str, Any]:
+    """JSON may write a float as 16, but ds4 and llama.cpp insist on each GGUF key's type."""
+    floats = {field.name for field in fields(record) if field.type == "float"}
+    return {key: float(value) if key in floats else value for key, value in vars(record).items()}

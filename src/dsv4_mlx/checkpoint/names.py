@@ -115,6 +115,14 @@ def place_of(name: str) -> Place:
     return Place(prefix + path, plane, member and int(member[1] or member[2]))
 
 
+def gguf_name(path: str) -> str:
+    """The name that a GGUF gives to a parameter of the trunk."""
+    number, own = re.findall(r"^(?:layers\.(\d+)\.)?(.*)", path)[0]
+    name = next((name for name in _GGUF if _rename(name)[0] == own), own.replace(".", "_"))
+    name = name if name.endswith(".bias") else f"{name}.weight"
+    return f"blk.{number}.{name}" if number else name
+
+
 @lru_cache(maxsize=1024)
 def _rename(name: str) -> tuple[str, str]:
     plane = "weight"

@@ -1,4 +1,4 @@
-"""Write a checkpoint as an MLX folder: lossless, or with its routed experts made smaller.
+"""Write a checkpoint as an MLX folder, lossless or with smaller experts, or as a 2-bit GGUF.
 
 A conversion that was stopped resumes when the same command is run again.
 """
@@ -13,6 +13,7 @@ from ..backend import BACKENDS, open_backend
 from ..bench.scoring import windows_for
 from ..checkpoint.checkpoint import open_checkpoint
 from ..checkpoint.sources import fetch, locate
+from ..convert import to_gguf
 from ..convert.convert import Recipe, check_source, convert
 from ..convert.output import check_destination
 from ..errors import Error
@@ -28,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", "--hf-path", help="the source: a folder or a hub id (default: the demo)")
     add("--revision", help="a branch, tag or commit of a hub model")
-    add("--mlx-path", type=Path, required=True, help="the folder to write; new or empty")
+    where = parser.add_mutually_exclusive_group(required=True).add_argument
+    where("--mlx-path", type=Path, help="the folder to write; new or empty")
+    where(
+        "--gguf-path",
+        type=Path,
+        help="or a new GGUF file, with the routed experts in IQ2_XXS and Q2_K (V4 only)",
+    )
     add(
         "--q-bits",
         type=int,
@@ -52,20 +59,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.q_bits is None and (args.calibrate or args.q_group_size):
+    if args.gguf_path and (args.q_bits or args.q_group_size):
+        flag = "--q-bits" if args.q_bits else "--q-group-size"
+        raise Error(f"A GGUF has one fixed recipe. Leave out {flag}, or use --mlx-path.")
+    if args.mlx_path and args.q_bits is None and (args.calibrate or args.q_group_size):
         flag = "--calibrate" if args.calibrate else "--q-group-size"
         raise Error(f"{flag} does nothing in a lossless conversion. Add --q-bits 2, 3 or 4.")
     # Check the arguments first, since the download can take hours.
-    path, backend = args.mlx_path.expanduser(), open_backend(args.backend)
-    check_destination(path)
+    path, backend = (args.mlx_path or args.gguf_path).expanduser(), open_backend(args.backend)
+    if args.gguf_path:
+        to_gguf.check_file(path)
+    else:
+        check_destination(path)
     text = read_text(args.calibrate) if args.calibrate else None
     location = locate(args.model, args.revision)
     check_source(location.gguf)
+    if args.gguf_path:
+        to_gguf.check_config(open_checkpoint(location.folder).config)
     checkpoint = open_checkpoint(*fetch(location))
     windows = []
     if text is not None:
         tokenizer = tokenizer_of(checkpoint)
         windows = windows_for(checkpoint, tokenizer, text, _CALIBRATION_WINDOW, args.max_tokens)
+    if args.gguf_path:
+        print(f"Wrote {amount(to_gguf.convert(checkpoint, path, windows, backend))} to {path}")
+        return
     recipe = Recipe(args.q_bits, args.q_group_size or Recipe.group, windows)
     summary = convert(checkpoint, path, recipe, backend)
     if args.q_bits and not summary.requantized:

@@ -1,1 +1,1 @@
-"""Writes a checkpoint as an MLX folder, lossless or with smaller experts."""
+"""Writes a checkpoint as an MLX folder, lossless or with smaller experts, or as a GGUF."""

@@ -6,7 +6,7 @@ column, makes `sum(importance * error ** 2)` small, and returns the blocks as ui
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
@@ -16,8 +16,9 @@ from .quantize import scales_and_biases
 
 Quantizer = Callable[[mx.array, mx.array], mx.array]
 
-_STARTS = (0.8, 1.0, 1.25)
-"""IQ2_XXS's fit finds local minima, so it starts from these multiples of a likely scale."""
+_STARTS = (0.8, 1.0, 1.25, 2.7)
+"""IQ2_XXS's fit finds local minima, so it starts from these multiples of a likely scale. The
+last suits values of one size, since the only flat entry of the codebook is also its smallest."""
 
 
 def q8_0(values: mx.array, importance: mx.array) -> mx.array:
@@ -99,7 +100,7 @@ def _even_signs(x: mx.array, weights: mx.array) -> tuple[mx.array, mx.array]:
     return mx.where(negative, -eights, eights).flatten(-2), negative
 
 
-def _best(tried: list[tuple[mx.array, ...]]) -> list[mx.array]:
+def _best(tried: Sequence[tuple[mx.array, ...]]) -> list[mx.array]:
     """Each try is a cost and some arrays. Gives, place by place, the arrays of the cheapest."""
     best = list(tried[0])
     for other in tried[1:]:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import ZipFile
 
 import mlx.core as mx
 import numpy as np
 
 from ..backend import Backend
-from ..checkpoint.build import activation_dtype, attach_tables, require_now, skeleton
+from ..checkpoint.build import activation_dtype, require_now, skeleton
 from ..checkpoint.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint
 from ..checkpoint.matching import Entry
 from ..checkpoint.shards import INDEX
@@ -25,17 +20,15 @@ from ..checkpoint.tensors import Reader, Tensor, from_disk
 from ..errors import Error
 from ..formats.matrix import TYPE_NAMES, Affine, Matrix, Microscaled
 from ..progress import byte_bar
-from . import importance
+from . import importance, job
+from .job import Moments, Windows
 from .output import Output, check_destination, claim, shard_header
 from .quantize import requantize
-
-Moments = Mapping[str, np.ndarray]
 
 SHARD_BYTES = 4 << 30
 
 _CHUNK_BYTES = 256 << 20
 """A tensor that is only copied is read in chunks, since one Engram table takes 98 GB."""
-_IMPORTANCE = "importance.npz"
 _COPIED = (*TOKENIZER_FILES, "LICENSE")
 # These config keys describe the source's quantisation, or name code that is not copied.
 _DROPPED_KEYS = ("quantization", "quantization_config", "expert_dtype", "auto_map", "model_file")
@@ -46,7 +39,7 @@ class Recipe:
     bits: int | None = None
     """For the routed experts, except a drafter's. None makes the conversion lossless."""
     group: int = 64
-    calibration: Sequence[Sequence[int]] = ()
+    calibration: Windows = ()
     """Sequences of token ids, on which the experts' inputs are measured."""
 
     def target(self, entry: Entry) -> Affine | None:
@@ -101,35 +94,22 @@ def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe, backend: Backend
         "group_size": recipe.group if requantized else None,
         "calibration_tokens": sum(map(len, calibration)),
     }
-    job = provenance | {"source": _fingerprint(checkpoint), "text": _digest(calibration)}
-    with claim(path, job) as output:
+    with claim(path, provenance | job.identity(checkpoint, calibration)) as output:
         todo = {name: shard for name, shard in shards.items() if not output.has(name, _size(shard))}
-        needed, calibrated = sum(map(_size, todo.values())), bool(calibration and todo)
-        if calibrated and not output.has(_IMPORTANCE):
-            attach_tables(model, checkpoint)
-            output.require_space(needed + importance.nbytes_of(requantized))
-            # On disk, since it runs to gigabytes and a resumed conversion needs it again.
-            with output.create(_IMPORTANCE) as file, ZipFile(file, "w") as archive:
-                importance.measure(model, entries, read, calibration, partial(_store, archive))
-        output.require_space(needed)
-        with np.load(path / _IMPORTANCE) if calibrated else nullcontext() as moments:
+        needed, windows = sum(map(_size, todo.values())), calibration if todo else ()
+        with job.calibrated(output, checkpoint, model, entries, windows, needed) as moments:
             _write_shards(output, todo, read, moments)
         _write_metadata(output, checkpoint, shards, provenance)
-        (path / _IMPORTANCE).unlink(missing_ok=True)
+        (path / job.IMPORTANCE).unlink(missing_ok=True)
     return Summary(sum(item.nbytes for item in items), len(requantized))
 
 
 def check_source(gguf: str | None) -> None:
     if gguf is not None:
         raise Error(
-            f"{gguf} is a GGUF file, whose block types an MLX folder cannot hold. "
+            f"{gguf} is a GGUF file, and those are not converted. "
             "Load it as it is, or convert DeepSeek's release."
         )
-
-
-def _store(archive: ZipFile, name: str, array: np.ndarray) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        np.save(member, array)
 
 
 def _item(entry: Entry, recipe: Recipe) -> _Item:
@@ -225,21 +205,3 @@ def _write_metadata(
     output.write_json(
         "config.json", config | {"quantization": quantization, FORMAT_KEY: provenance}
     )
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Identifies the source. Data is sampled too, since revisions share a config and shapes."""
-    by_file: dict[str, list[Tensor]] = {}
-    for tensor in checkpoint.tensors:
-        by_file.setdefault(tensor.file, []).append(tensor)
-    samples = []
-    for name, tensors in by_file.items():
-        with checkpoint.folder.open(name) as (file, _):
-            for tensor in tensors[:: len(tensors) // 32 + 1]:
-                file.seek(tensor.offset)
-                samples.append(file.read(min(tensor.nbytes, 256)).hex())
-    return _digest([checkpoint.metadata, checkpoint.tensors, samples])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

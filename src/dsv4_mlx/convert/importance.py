@@ -53,6 +53,11 @@ def key_of(path: str) -> str:
     return path.replace(".w3", ".w1")
 
 
+def diagonal(moments: np.ndarray) -> np.ndarray:
+    """The mean square of each column's inputs, `[experts, columns]`: llama.cpp's "imatrix"."""
+    return moments.diagonal(axis1=-2, axis2=-1).reshape(len(moments), -1)
+
+
 def nbytes_of(entries: Sequence[Entry]) -> int:
     """How much `measure` reports for these stacks."""
     shapes = {key_of(entry.slot.path): entry.slot.shape for entry in entries}

@@ -18,7 +18,7 @@ RUN = 32
 _SPANS = (1.0, 0.75, 0.5)
 """The fit finds local minima, so it starts from each of these fractions of a group's range."""
 _ROUNDS = 3
-_DAMPING = 0.02
+DAMPING = 0.02
 """Added to the moments' diagonal, since other text may use columns that calibration did not."""
 _SLAB = 1 << 24
 """Values fitted at a time. The fit holds about ten float32 copies of them."""
@@ -45,7 +45,7 @@ def _fit(values: mx.array, format: Affine, moments: np.ndarray | None) -> Planes
         codes = _nearest(x, scales, biases, format).flatten(-2)
     else:
         typical = np.einsum("erii->e", moments, dtype=np.float64) / values.shape[-1]
-        moments = moments / np.maximum(typical, 1e-30)[:, None, None, None] + _DAMPING * np.eye(RUN)
+        moments = moments / np.maximum(typical, 1e-30)[:, None, None, None] + DAMPING * np.eye(RUN)
         weights = mx.array(np.einsum("erii->eri", moments).astype(np.float32))
         scales, biases = scales_and_biases(x, weights.reshape(len(x), 1, -1, format.group), format)
         codes = _gptq_codes(values, scales, biases, moments, format)
