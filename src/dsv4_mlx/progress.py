@@ -28,3 +28,8 @@ def amount(nbytes: float) -> str:
         if nbytes >= size:
             return f"{nbytes / size:,.1f} {unit}"
     return f"{nbytes:.0f} B"
+
+
+def say(text: str) -> None:
+    """A line of progress, which leaves any bar whole."""
+    tqdm.write(text, file=sys.stderr)

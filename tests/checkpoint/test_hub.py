@@ -3,15 +3,19 @@
 import hashlib
 import json
 import re
+import shutil
 import sys
+import time
 
 import huggingface_hub as hub
 import pytest
-from checkpoints import gguf_files, tiny
+from checkpoints import gguf_files, packs, tiny
 from huggingface_hub.utils import _http
 
 import dsv4_mlx
 from dsv4_mlx import Error
+from dsv4_mlx.checkpoint import catalogue
+from dsv4_mlx.checkpoint import hub as our_hub
 from dsv4_mlx.cli import main
 
 COMMIT = "c" * 40
@@ -22,17 +26,24 @@ httpx = sys.modules[type(_http.default_client_factory()).__module__.split(".")[0
 class FakeHub:
     def __init__(self, root):
         self.root, self.online, self.downloads, self.sent = root, True, set(), 0
-        self.ranges = True
+        self.ranges, self.commit, self.gated, self.delay = True, COMMIT, False, 0
 
     def __call__(self, request):
         if not self.online:
             raise httpx.NetworkError("no route")
+        if self.delay:
+            time.sleep(self.delay)
+            raise httpx.ReadTimeout(f"timed out after {request.extensions['timeout']['read']} s")
         path = request.url.path
-        match = re.match(r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+))?/?", path)
+        match = re.match(
+            r"(?:/api/models)?/([\w-]+/[\w.-]+)(?:/(revision|tree|resolve)/([^/]+))?/?", path
+        )
         if match is None or not (folder := self.root / match[1]).is_dir():
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        if match[3] not in (None, "main", "v1", COMMIT):
+        if match[3] not in (None, "main", "v1", self.commit):
             return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if match[2] == "resolve" and self.gated:
+            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         if match[2] == "resolve":
             return self._file(request, folder, path[match.end() :])
         files = [p for p in folder.rglob("*") if p.is_file()]
@@ -41,11 +52,11 @@ class FakeHub:
             tree = [{"type": "file", "path": n, "size": s, "oid": "0"} for n, s in sizes.items()]
             return httpx.Response(200, json=tree)
         siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-        return httpx.Response(200, json={"id": match[1], "sha": COMMIT, "siblings": siblings})
+        return httpx.Response(200, json={"id": match[1], "sha": self.commit, "siblings": siblings})
 
     def _file(self, request, folder, name):
         data = (folder / name).read_bytes()
-        headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": self.commit}
         if request.method == "HEAD":
             return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
         if not self.ranges and "Range" in request.headers:
@@ -163,3 +174,97 @@ def test_info_reads_only_headers(fake, source, capsys):
     assert main(["info", str(fake.root / source.replace(":", "/")), "--json"]) == 0
     assert remote | {"model": ""} == json.loads(capsys.readouterr().out) | {"model": ""}
     assert fake.sent < remote["file_bytes"] / 2
+
+
+@pytest.mark.parametrize("source", ["org/release", "org/quants:q2"])
+def test_a_new_commit_leaves_the_cached_weights_loadable_offline(fake, source):
+    before = dsv4_mlx.load_model(source)
+    fake.commit = "d" * 40
+    if source == "org/release":
+        assert main(["info", source]) == 0
+    else:
+        dsv4_mlx.load_model("org/quants:flash-Q4.gguf")
+    fake.online = False
+    assert tiny.same_parameters(dsv4_mlx.load_model(source), before)
+    with pytest.raises(Error, match="no route"):
+        dsv4_mlx.load_model(source, revision="v1")
+
+
+@pytest.mark.parametrize("source", ["org/release", "org/quants:flash-Q4.gguf"])
+@pytest.mark.parametrize("fate", ["gone", "gated"])
+def test_a_cached_model_outlives_its_repository(fake, source, fate, tmp_path, capsys):
+    before = dsv4_mlx.load_model(source)
+    fake.commit, fake.gated = "d" * 40, fate == "gated"
+    fake.root = fake.root if fake.gated else tmp_path
+    assert tiny.same_parameters(dsv4_mlx.load_model(source), before)
+    assert "Using the copy downloaded earlier, of commit ccccccc" in capsys.readouterr().err
+    assert main(["info", source]) == 0
+    with pytest.raises(Error, match="is gated" if fake.gated else "nor a repository"):
+        dsv4_mlx.load_model("org/quants:q2")
+
+
+def test_a_silent_hub_is_announced_and_given_up_on(fake, monkeypatch, capsys):
+    monkeypatch.setattr(our_hub, "_PATIENCE", 0)
+    monkeypatch.setattr(hub.constants, "HF_HUB_ETAG_TIMEOUT", 7)
+    fake.delay = 0.3
+    with pytest.raises(Error, match="timed out after 7 s"):
+        dsv4_mlx.load_model("org/release")
+    assert "Waiting for the hub to list org/release" in capsys.readouterr().err
+
+
+def test_a_download_is_announced_and_must_fit_the_disk(fake, monkeypatch, capsys):
+    source, usage = "org/quants:flash-Q4.gguf", shutil.disk_usage(fake.root)
+    size = (fake.root / source.replace(":", "/")).stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+    free = size - 1
+    with pytest.raises(Error, match=r"MB to download.*MB free.*HF_HUB_CACHE"):
+        dsv4_mlx.load_model(source)
+    assert not fake.downloads
+    free = size
+    dsv4_mlx.load_model(source)
+    assert f"Downloading {size / 1e6:.1f} MB from org/quants" in capsys.readouterr().err
+    # A file that a new commit leaves unchanged takes no more room.
+    free, fake.commit = 0, "d" * 40
+    dsv4_mlx.load_model(source)
+    assert "Downloading" not in capsys.readouterr().err.replace("Downloading bytes", "")
+
+
+def test_a_hub_id_names_the_chat_format_as_a_folder_does(fake, tmp_path):
+    shutil.copytree(fake.root / "org" / "release", tmp_path / "org" / "Flash-0731-4bit")
+    fake.root = tmp_path
+    for fake.online in (True, False):
+        _, tokenizer = dsv4_mlx.load("org/Flash-0731-4bit", lazy=True)
+        assert tokenizer.chat_template.release.name == "v4-0731"
+
+
+def test_an_omlx_pack_brings_its_engram_folder(fake, golden, tmp_path):
+    release, fake.root = golden("v41-text").folder, tmp_path
+    packs.omlx(tmp_path / "org" / "pack", release, tiny.read(release))
+    assert (
+        dsv4_mlx.load_model("org/pack").ngrams.digest == dsv4_mlx.load_model(release).ngrams.digest
+    )
+
+
+def test_a_short_name_brings_its_drafter_when_something_drafts(fake, tmp_path, monkeypatch):
+    listed, release = catalogue.CATALOGUE["flash-4bit"], tiny.make(tmp_path / "release")
+    tensors, fake.root = tiny.read(release).values(), tmp_path / "hub"
+    for repo in (listed.source, listed.drafter):
+        (fake.root / repo).mkdir(parents=True)
+    packs.write(fake.root / listed.source, release, [t for t in tensors if "mtp." not in t.name])
+    head = [t for t in tensors if "mtp." in t.name]
+    tiny.write(fake.root / listed.drafter, head, {"model_type": "deepseek_v4_mtp"})
+    model, tokenizer = dsv4_mlx.load("flash-4bit")
+    fake.downloads.clear()
+    monkeypatch.setenv("DSV4_MEMORY_GB", "0.001")
+    with pytest.warns(RuntimeWarning, match="without drafts"):
+        dsv4_mlx.Session(model, tokenizer)
+    assert "model.safetensors" not in fake.downloads
+    monkeypatch.delenv("DSV4_MEMORY_GB")
+    want = dsv4_mlx.load_model(release).mtp[0]
+    assert tiny.same_parameters(dsv4_mlx.Session(model, tokenizer)._drafter, want)
+    fake.online = False
+    assert tiny.same_parameters(dsv4_mlx.Session(*dsv4_mlx.load("flash-4bit"))._drafter, want)
+    # A folder of that name comes first.
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flash-4bit").symlink_to(release)
+    assert dsv4_mlx.load_model("flash-4bit").mtp

@@ -134,7 +134,6 @@ def test_a_config_that_does_not_fit_the_tensors(folder, key, value, tensor):
         ("layers.2.attn.wkv.scale", "layers.2.attn.wkv.weight"),
         ("layers.2.ffn.experts.3.w2.weight", "lacks layers.2.ffn.experts.3.w2.weight"),
         ("layers.2.ffn.experts.1.w2.scale", "lacks layers.2.ffn.experts.1.w2.scale"),
-        ("mtp.0.norm.weight", "lacks mtp.0.norm"),
     ],
 )
 def test_a_missing_tensor(original, tmp_path, drop, named):
@@ -146,7 +145,7 @@ def test_a_missing_tensor(original, tmp_path, drop, named):
 @pytest.mark.parametrize(
     ("tensor", "cause"),
     [
-        (Tensor("layers.1.ffn.gate.bias_vl", "F32", np.zeros(4, "f4")), "unexpected"),
+        (Tensor("layers.1.ffn.gate.gain", "F32", np.zeros(4, "f4")), "unexpected"),
         (Tensor("layers.0.ffn.experts.4.w1.scale", "U8", np.zeros((256, 4), "u1")), "n_routed"),
         (Tensor("layers.0.ffn.experts.2.w1.scale", "U8", np.zeros((256, 2), "u1")), "alike"),
         (Tensor("layers.0.attn.wkv.scale", "F8_E8M0", np.zeros((3, 3), "u1")), "[3, 3]"),

@@ -38,10 +38,11 @@ def tokens(case):
     return mx.array(case.arrays["tokens"][None, :24])
 
 
-def write_gguf(case, model, path, rename=lambda name: name):
+def write_gguf(case, model, path, rename=lambda name: name, **options):
     """The text model as ds4 lays it out, in float32."""
     checkpoint = open_checkpoint(Folder(case.folder))
-    writer, theirs = gguf.GGUFWriter(path, "deepseek41"), {v: k for k, v in names._GGUF.items()}
+    writer = gguf.GGUFWriter(path, "deepseek41", **options)
+    theirs = {v: k for k, v in names._GGUF.items()}
     writer.add_string("deepseek41.config", json.dumps(checkpoint.metadata))
     writer.add_string("deepseek41.engram.encoding", "e4m3_e8m0_32_row264")
     writer.add_array("deepseek41.engram.token_map", model.ngrams.classes.tolist())
@@ -68,6 +69,13 @@ def write_gguf(case, model, path, rename=lambda name: name):
 def test_ds4_s_gguf_gives_the_release_s_logits(case, model, tokens, tmp_path, lazy):
     path = write_gguf(case, model, tmp_path / "m.gguf")
     ours = dsv4_mlx.load_model(path, dtype=mx.float32, round_trips=False, lazy=lazy)
+    assert worst(ours(tokens), model(tokens)) < 1e-4
+
+
+def test_ds4_s_split_gguf_has_its_tables_in_a_later_part(case, model, tokens, tmp_path):
+    write_gguf(case, model, tmp_path / "m.gguf", split_max_tensors=60)
+    assert len(list(tmp_path.iterdir())) > 2
+    ours = dsv4_mlx.load_model(tmp_path, dtype=mx.float32, round_trips=False)
     assert worst(ours(tokens), model(tokens)) < 1e-4
 
 

@@ -59,7 +59,7 @@ def test_engram_the_shortlist_and_vision_are_optional():
         ("image_token_id", 384),
         ("num_hash_layers", 1),
         ("dspark_target_layer_ids", [5, 9]),
-        ("engram_layer_ids", [1, 5]),
+        ("engram_layer_ids", [1, 8]),
         ("engram_num_embeddings", [1362]),
         ("engram_head_dim", 48),
         ("engram_n_heads", None),

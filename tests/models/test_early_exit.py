@@ -152,3 +152,17 @@ def test_the_real_sizes():
     layouts = [SharedLayout.of(V41, plan, mx.bfloat16, round_trips=True) for plan in V41.plans]
     assert sum(layout.bytes_per_token for layout in layouts) <= 900
     assert [n for n, layout in enumerate(layouts) if layout.buffers] == [2, 8, 14, 20]
+
+
+def test_engram_in_the_decoder_turns_early_exit_off():
+    model = small_model_41(engram_layer_ids=[1, 3], engram_num_embeddings=[1000, 1000])
+    tokens, cache = mx.array([PROMPT[:90]]), model.make_cache()
+    assert model.early_exit == "off"
+    model.early_exit = "exact"  # As the commands set it.
+    want = model(tokens)
+    model(tokens[:, :80], cache)
+    assert worst(model(tokens[:, 80:], cache), want[:, 80:]) < 1e-4
+    caches.trim(cache, 50)
+    assert worst(model(tokens[:, 40:45], cache), want[:, 40:45]) < 1e-4
+    model.layers[3].engram = None
+    assert worst(model(tokens), want) > 1e-2

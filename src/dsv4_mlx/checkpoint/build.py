@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -33,9 +34,13 @@ def skeleton(checkpoint: Checkpoint, **options: Any) -> tuple[Model, list[Entry]
     """A model of placeholders and what is to fill it, with every name, type and shape checked."""
     model = make_model(checkpoint.config, mtp=has_mtp(checkpoint.groups), **options)
     try:
-        return model, match(checkpoint.groups, slots_of(model), model.config)
+        entries = match(checkpoint.groups, slots_of(model), model.config)
     except Error as error:
         raise Error(f"{checkpoint}: {error}") from None
+    # Only now: if the config is wrong for the whole model, its extras are not the news.
+    for note in checkpoint.notes:
+        warnings.warn(f"{checkpoint}: {note}", RuntimeWarning, stacklevel=1)
+    return model, entries
 
 
 def attach_tables(model: Model, checkpoint: Checkpoint, *, check: bool = False) -> None:
@@ -45,7 +50,7 @@ def attach_tables(model: Model, checkpoint: Checkpoint, *, check: bool = False) 
     """
     folder, config = checkpoint.folder, checkpoint.config
     if ngrams := open_ngrams(folder, checkpoint.metadata, config, checkpoint.tables):
-        model.ngrams = ngrams
+        model.use_tables(ngrams)
         if check:
             _ = ngrams.classes
 

@@ -5,18 +5,16 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..config import Config
-from ..config.v41 import Config41
 from ..errors import Error
-from ..models import registry
-from . import gguf_model, shards
+from . import gguf_model, omlx, shards
 from .engram import Tables, take_tables
+from .extras import drop_unreadable, readable_config
 from .folder import Folder
 from .matching import Groups, group
-from .names import VISION
 from .tensors import Tensor
 
 FORMAT_KEY = "dsv4_mlx"
@@ -24,6 +22,8 @@ FORMAT_KEY = "dsv4_mlx"
 FORMAT_VERSION = 1
 UNFINISHED = "dsv4-convert.json"
 """Lies in the output folder of a conversion until that is complete."""
+DRAFTER_TYPES = ("deepseek_v4_dspark", "deepseek_v4_mtp")
+"""The `model_type` of a folder that holds only a drafter."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Checkpoint:
     groups: Groups
     """The tensors that are parameters."""
     tables: Tables = ()
+    notes: tuple[str, ...] = ()
+    """Says which drafter or vision tower was left out of `groups`, and why."""
 
     def __str__(self) -> str:
         return self.folder.label(self.gguf) if self.gguf else str(self.folder)
@@ -62,26 +64,16 @@ def open_checkpoint(folder: Folder, gguf: str | None = None) -> Checkpoint:
     else:
         metadata = read_config(folder)
         config = config_from(metadata, folder.label("config.json"))
-        tensors = shards.list_tensors(folder)
+        tensors = omlx.with_tables(folder, metadata, shards.list_tensors(folder))
     groups = group(tensors)
-    config = as_held(config, groups)
+    config, notes = drop_unreadable(config, groups)
     tables = take_tables(groups, config, folder.label(gguf) if gguf else str(folder))
-    return Checkpoint(folder, gguf, metadata, config, tensors, groups, tables)
-
-
-def as_held(config: Config, groups: Groups) -> Config:
-    """Text-only files keep V4.1's whole config, and the routers' biases for images.
-
-    Those biases are then removed from `groups`.
-    """
-    if not isinstance(config, Config41) or any(path.startswith(VISION) for path in groups):
-        return config
-    for path in [path for path in groups if path.endswith(".gate.bias_vl")]:
-        del groups[path]
-    return replace(config, vision=None)
+    return Checkpoint(folder, gguf, metadata, config, tensors, groups, tables, notes)
 
 
 def read_config(folder: Folder) -> dict[str, Any]:
+    if folder.size(omlx.UNFINISHED) is not None:
+        raise Error(f"{folder} holds a conversion that oMLX has not finished. Let it complete.")
     if folder.size(UNFINISHED) is not None:
         raise Error(
             f"{folder} holds an unfinished conversion. "
@@ -104,7 +96,7 @@ def config_from(values: dict[str, Any], label: str) -> Config:
             f"{label} has format version {version!r}, and this dsv4-mlx reads {FORMAT_VERSION}. "
             "Upgrade dsv4-mlx, or convert the model again."
         )
-    try:
-        return registry.read_config(values)
-    except Error as error:
-        raise Error(f"{label}: {error}") from None
+    if (kind := values.get("model_type")) in DRAFTER_TYPES:
+        raise Error(f"{label} describes only a drafter ({kind}). Pass it as --draft-model.")
+    omlx.check(values, label)
+    return readable_config(values, label)

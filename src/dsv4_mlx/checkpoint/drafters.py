@@ -1,11 +1,12 @@
-"""Drafters that are not loaded with the model: a checkpoint's DSpark, and ds4's separate GGUFs."""
+"""Drafters that are not loaded with the model: a checkpoint's DSpark, and those published apart."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
@@ -17,15 +18,17 @@ from ..models.drafter import Drafter, draft_plan
 from ..models.dspark import DSpark, Settings
 from ..models.registry import variant_for
 from ..models.v4.mtp import MTP
-from . import build, memory
-from .checkpoint import Checkpoint
+from . import build, memory, shards
+from .checkpoint import DRAFTER_TYPES, Checkpoint
+from .extras import text_only
 from .folder import parts_of
-from .gguf_file import Header, read_header
-from .matching import group, has_mtp, match
+from .gguf_file import read_header
+from .gguf_model import DS4_DRAFTERS
+from .matching import group, has_dspark, has_mtp, match
 from .slots import slots_of
-from .sources import Location, fetch, locate
+from .sources import Location, download, locate
+from .tensors import Tensor
 
-_ARCHITECTURES = ("deepseek4_mtp_support", "deepseek4-dspark")
 _CONTEXT = 32768
 """A drafter is loaded only if it leaves room for a cache of this many tokens."""
 _MAX_BLOCK = 16
@@ -33,11 +36,10 @@ _MAX_RANK = 1 << 14
 
 
 class Unloaded:
-    """A checkpoint's DSpark. It takes 11 GB, so it is read only once something drafts."""
+    """A drafter takes up to 11 GB, so it is read only once something drafts."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        groups = {path: held for path, held in checkpoint.groups.items() if path[:4] == "mtp."}
-        self._checkpoint = replace(checkpoint, tensors=[], groups=groups)
+    def __init__(self, load: Callable[[Model], Drafter]) -> None:
+        self._load = load
         self._loaded: Drafter | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Unloaded:
@@ -45,12 +47,17 @@ class Unloaded:
 
     def __call__(self, model: Model) -> Drafter:
         if self._loaded is None:
-            self._loaded = _load(model, self._checkpoint)
+            self._loaded = self._load(model)
         return self._loaded
 
 
 def unloaded(checkpoint: Checkpoint) -> Unloaded | None:
-    return Unloaded(checkpoint) if "mtp.0.main_proj" in checkpoint.groups else None
+    """The checkpoint's own DSpark, or else the drafter that the catalogue names for it."""
+    if has_dspark(checkpoint.groups):
+        groups = {path: held for path, held in checkpoint.groups.items() if path[:4] == "mtp."}
+        return Unloaded(partial(_load, checkpoint=replace(checkpoint, tensors=[], groups=groups)))
+    source = checkpoint.folder.drafter
+    return Unloaded(partial(from_source, source=source)) if source else None
 
 
 def own(model: Model) -> Drafter | None:
@@ -60,31 +67,44 @@ def own(model: Model) -> Drafter | None:
     return model.load_drafter(model) if model.load_drafter else None
 
 
-def find_gguf(source: str | os.PathLike[str]) -> tuple[Location, list[Header]]:
-    """A drafter's file, or `hub/id:file`. Nothing is downloaded: it may be the main model's."""
+class Found(NamedTuple):
+    location: Location
+    settings: dict[str, Any]
+    """Named as in config.json."""
+    tensors: list[Tensor]
+
+
+def find(source: str | os.PathLike[str]) -> Found:
+    """A drafter's GGUF file or MLX folder. Nothing is downloaded: it may be the main model's."""
     folder, name = location = locate(source)
     if name is None:
-        raise Error(f"{folder} holds no drafter. Give the path of a drafter's .gguf file.")
+        settings = folder.optional_json("config.json")
+        if settings.get("model_type") not in DRAFTER_TYPES:
+            raise Error(
+                f"{folder} holds no drafter. Give a drafter's .gguf file, or a folder whose "
+                f"model_type is {' or '.join(DRAFTER_TYPES)}."
+            )
+        return Found(location, settings, shards.list_tensors(folder))
     headers = [read_header(folder, part) for part in parts_of(name)]
-    if (found := headers[0].metadata.get("general.architecture")) not in _ARCHITECTURES:
+    metadata = headers[0].metadata
+    if (found := metadata.get("general.architecture")) not in DS4_DRAFTERS:
         raise Error(
             f"{headers[0].label} has architecture {found!r:.60}, not "
-            f"{' or '.join(_ARCHITECTURES)}. Give one of ds4's drafter files for DeepSeek V4."
+            f"{' or '.join(DS4_DRAFTERS)}. Give one of ds4's drafter files."
         )
-    return location, headers
-
-
-def from_gguf(model: Model, source: str | os.PathLike[str]) -> Drafter:
-    location, headers = find_gguf(source)
-    metadata = headers[0].metadata
-    tensors = [tensor for header in headers for tensor in header.tensors()]
     settings = {k.removeprefix("deepseek4.").replace(".", "_"): v for k, v in metadata.items()}
-    local, name = fetch(location)
-    return _load(model, Checkpoint(local, name, settings, model.config, tensors, group(tensors)))
+    return Found(location, settings, [tensor for header in headers for tensor in header.tensors()])
+
+
+def from_source(model: Model, source: str | os.PathLike[str]) -> Drafter:
+    location, settings, tensors = find(source)
+    return _load(model, Checkpoint(*location, settings, model.config, tensors, group(tensors)))
 
 
 def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
-    config, groups = model.config, checkpoint.groups
+    groups = dict(checkpoint.groups)
+    # A drafter reads no image, so its routers need no bias for them.
+    config = text_only(model.config, groups)
     try:
         if has_mtp(groups):
             holder = nn.Module()
@@ -92,6 +112,8 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
         else:
             stages = len({path.split(".")[1] for path in groups if path[:4] == "mtp."})
             holder = drafter = _dspark(checkpoint.metadata, config, stages or 1)
+            if not any(".confidence_head." in path for path in groups):
+                del holder.mtp[-1]["confidence_head"]
         entries = match(groups, slots_of(holder), config)
     except Error as error:
         raise Error(f"The drafter in {checkpoint} does not fit this model. {error}") from None
@@ -99,7 +121,9 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
     held = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
     weights = sum(held.values()) + sum(map(memory.entry_bytes, entries))
     memory.require_room("The model with its drafter", weights, memory.cache_bytes(model, _CONTEXT))
-    build.fill(holder, entries, checkpoint)
+    # Only now, so that a drafter that does not fit is not downloaded.
+    local = download(Location(checkpoint.folder, checkpoint.gguf)).folder
+    build.fill(holder, entries, replace(checkpoint, folder=local))
     return drafter
 
 

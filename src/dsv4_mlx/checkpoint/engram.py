@@ -11,18 +11,22 @@ import numpy as np
 from ..config import Config
 from ..config.v41 import ENGRAM_RUN, Config41, EngramConfig
 from ..errors import Error
-from ..models.v41.ngrams import MappedPlane, NGrams, head_sizes
+from ..formats.blocks import GGUF_FORMATS
+from ..models.v41.ngrams import MappedPlane, NGrams, RowCoding, head_sizes
 from ..text.classes import token_classes
 from ..text.tokenizer import parse
 from .folder import Folder, cut_short, damaged
 from .matching import Groups
-from .tensors import Tensor
+from .names import place_of
+from .stored import ShapeMismatch, recognise
+from .tensors import Tensor, blank
 
 Tables = Sequence[Sequence[Tensor]]
-"""For each Engram layer, its codes and its scales, or one tensor whose rows hold both."""
+"""For each Engram layer, its codes, scales and any biases, or one tensor whose rows hold all."""
 
 GGUF_KEYS = "deepseek41.engram."
 _BYTES = ("F8_E4M3", "F8_E8M0", "U8", "I8")
+_PLANES = ("weight", "scale", "scales", "biases")
 
 
 def engram_of(config: Config) -> EngramConfig | None:
@@ -43,20 +47,41 @@ def take_tables(groups: Groups, config: Config, label: str) -> Tables:
                 f"{list(engram.layer_ids)} in its config. Check that every file is there. "
                 "mlx-lm's convert and fuse leave the tables out; `dsv4 convert` keeps them."
             )
-        order = sorted(planes, key=lambda plane: plane != "weight")
-        table = [tensor for plane in order for tensor in planes[plane].values()]
-        widths = [engram.head_dim, engram.head_dim // ENGRAM_RUN]
-        wanted = [[rows, width] for width in (widths if len(table) > 1 else [engram.row_bytes])]
-        if [list(t.shape) for t in table] != wanted or any(t.type not in _BYTES for t in table):
-            found = " and ".join(f"{t.name} as {t.type} {list(t.shape)}" for t in table)
-            raise Error(
-                f"{label} has {found}, not {rows:,} rows (engram_num_embeddings) of {widths[0]} "
-                f"FP8 values (engram_head_dim) and {widths[1]} scales. Use a complete checkpoint "
-                "whose Engram tables are as DeepSeek released them, with its own config."
+        tables.append([tensor for plane in _PLANES for tensor in planes.pop(plane, {}).values()])
+        others = [tensor for members in planes.values() for tensor in members.values()]
+        if others or _coding(tables[-1], rows, engram) is None:
+            found = " and ".join(
+                f"{t.name} as {t.type} {list(t.shape)}" for t in tables[-1] + others
             )
-        tables.append(table)
+            raise Error(
+                f"{label} has {found}, which is no supported form of {rows:,} rows "
+                f"(engram_num_embeddings) of {engram.head_dim} values (engram_head_dim). Use a "
+                "checkpoint whose Engram tables are in DeepSeek's FP8, or in one of MLX's formats."
+            )
     head_sizes(engram)
     return tables
+
+
+def _coding(table: Sequence[Tensor], rows: int, engram: EngramConfig) -> RowCoding | None:
+    if any(len(tensor.shape) != 2 or tensor.shape[0] != rows for tensor in table):
+        return None
+    if len(table) == 1 and table[0].type in _BYTES:
+        return RowCoding.released(engram) if table[0].shape[1] == engram.row_bytes else None
+    members = {place_of(tensor.name).plane: [tensor] for tensor in table}
+    if "scale" in members:
+        # Rows are decoded from their own bytes, so each needs its own E8M0 scales.
+        (scale,) = members["scale"]
+        if scale.type not in _BYTES or scale.shape[1] * ENGRAM_RUN != engram.head_dim:
+            return None
+        if table[0].type in _BYTES and table[0].shape[1] == engram.head_dim:
+            return RowCoding.released(engram)
+    try:
+        matrix = recognise(members, (rows, engram.head_dim)).read(blank, lambda *_: None)
+    except (Error, ShapeMismatch):
+        return None
+    planes = tuple((plane.dtype, plane.nbytes // rows) for plane in matrix.planes)
+    unchanged = table[0].type not in GGUF_FORMATS and len(planes) == len(table)
+    return RowCoding(matrix.format, planes) if unchanged else None
 
 
 def open_ngrams(
@@ -67,7 +92,9 @@ def open_ngrams(
         return None
     planes = [[_mapped(folder, tensor) for tensor in table] for table in tables]
     if f"{GGUF_KEYS}encoding" not in metadata:
-        return NGrams(engram, partial(_from_tokenizer, folder, config.vocab_size, engram), planes)
+        classify = partial(_from_tokenizer, folder, config.vocab_size, engram)
+        codings = [_coding(table, table[0].shape[0], engram) for table in tables]
+        return NGrams(engram, classify, planes, [coding for coding in codings if coding])
     label, classes = folder.label(tables[0][0].file), metadata.get(f"{GGUF_KEYS}token_map")
     ngrams = NGrams(engram, partial(_from_gguf, classes, label, config.vocab_size, engram), planes)
     for key, ours in {"primes": ngrams.primes, "multipliers": ngrams.multipliers}.items():
@@ -77,7 +104,7 @@ def open_ngrams(
 
 
 def _mapped(folder: Folder, tensor: Tensor) -> MappedPlane:
-    rows, width = tensor.shape
+    rows, width = tensor.shape[0], tensor.nbytes // tensor.shape[0]
     with folder.open(tensor.file) as (file, size):
         if size < tensor.offset + tensor.nbytes:
             raise cut_short(folder.label(tensor.file), size, tensor.offset + tensor.nbytes)

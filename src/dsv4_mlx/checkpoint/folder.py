@@ -15,6 +15,7 @@ from ..errors import Error
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_JSON = 1 << 28
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
+_HALF = re.compile(r"(.*-Layers)(?:00-([0-9]{2})|-([0-9]{2})-output)\.gguf", re.DOTALL)
 
 
 class Folder:
@@ -88,12 +89,22 @@ def parse_json(data: bytes, label: str) -> dict[str, Any]:
 
 
 def parts_of(name: str) -> list[str]:
-    """All three shards' names, given `x-00002-of-00003.y`. Any other name gives only itself."""
+    """The files of the set that `name` is one of, as `x-00002-of-00003.y` is. Else only itself."""
+    if halves := halves_of(name):
+        return halves
     match = _NUMBERED.fullmatch(name)
     if match is None or not 1 <= int(match[2]) <= int(match[3]):
         return [name]
     stem, _, count, suffix = match.groups()
     return [f"{stem}-{n:05d}-of-{count}{suffix}" for n in range(1, int(count) + 1)]
+
+
+def halves_of(name: str) -> list[str] | None:
+    """ds4 cuts a model in two by layer: `x-Layers00-30.gguf` and `x-Layers-31-output.gguf`."""
+    if (match := _HALF.fullmatch(name)) is None:
+        return None
+    stem, second = match[1], int(match[2]) + 1 if match[2] else int(match[3])
+    return [f"{stem}00-{second - 1:02d}.gguf", f"{stem}-{second:02d}-output.gguf"]
 
 
 def damaged(label: str, reason: str) -> Error:

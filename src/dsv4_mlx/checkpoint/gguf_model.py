@@ -5,7 +5,7 @@ Two programs write such files: llama.cpp, and ds4, a C engine made for these mod
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from ..config import ROPE_DIMS, Config
 from ..config.v4 import Yarn
 from ..errors import Error
-from ..models.registry import read_config
 from .engram import GGUF_KEYS
-from .folder import Folder, parse_json, parts_of
+from .extras import readable_config
+from .folder import Folder, halves_of, parse_json, parts_of
 from .gguf_file import Header, read_header
 from .tensors import Tensor
 
@@ -70,25 +70,46 @@ _FIXED = {
     "expert_gating_func": 4,
     "expert_weights_norm": True,
 }
-_DRAFTERS = ("deepseek4_mtp_support", "deepseek4-dspark", "dflash")
+DS4_DRAFTERS = ("deepseek4_mtp_support", "deepseek4-dspark", "deepseek41-dspark")
+_ENCODERS = ("deepseek4-vision", "deepseek41-vision", "clip")
 
 
 def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor]]:
     """The metadata, config and tensors of a file, or of the split set that it is part of."""
     headers = [read_header(folder, part) for part in parts_of(name)]
     _check_architecture(headers)
-    _check_parts(headers)
     tensors = [tensor for header in headers for tensor in header.tensors()]
+    if halves_of(name):
+        # Each half is made to be run by itself, so both may hold what lies outside the layers.
+        tensors = list({tensor.name: tensor for tensor in tensors}.values())
+    else:
+        _check_parts(headers)
     first = headers[0]
     config = _config_41(first) if _CONFIG_41 in first.metadata else _config(first, tensors)
-    return first.metadata, config, tensors
+    return first.metadata, _as_pruned(config, tensors), tensors
+
+
+def _as_pruned(config: Config, tensors: list[Tensor]) -> Config:
+    """Count each layer's experts by its router, since pruning may leave the metadata as it was."""
+    rows = {tensor.name: tensor.shape[0] for tensor in tensors}
+    counts = [rows.get(f"blk.{n}.ffn_gate_inp.weight", 0) for n in range(config.num_hidden_layers)]
+    if not config.num_experts_per_tok <= min(counts) <= max(counts) <= config.n_routed_experts:
+        return config  # Matching the tensors will name the one at fault.
+    uneven = tuple(counts) if len(set(counts)) > 1 else ()
+    return replace(config, n_routed_experts=max(counts), experts_by_layer=uneven)
 
 
 def _check_architecture(headers: list[Header]) -> None:
     first = headers[0]
     found = first.metadata.get("general.architecture")
-    if found in _DRAFTERS:
+    if found in (*DS4_DRAFTERS, "dflash"):
         raise Error(f"{first.label} holds only a drafter ({found}). Give the main model's file.")
+    if found in _ENCODERS:
+        raise Error(
+            f"{first.label} holds only a vision encoder ({found}), and such files are not "
+            "supported. Give the main model's file, which runs on text without it. For images, "
+            "use V4.1 from safetensors."
+        )
     if found == ARCHITECTURE_41:
         _check_schema_41(headers)
     elif found != ARCHITECTURE and not (found is None and first.metadata.get("split.no")):
@@ -142,7 +163,7 @@ def _check_parts(headers: list[Header]) -> None:
 
 def _config_41(header: Header) -> Config:
     values = parse_json(str(header.metadata[_CONFIG_41]).encode(), f"The config in {header.label}")
-    return _checked(values, header)
+    return readable_config(values, header.label)
 
 
 def _config(header: Header, tensors: list[Tensor]) -> Config:
@@ -161,6 +182,8 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
         if own.get(key, wanted) != wanted:
             raise refusal(f"has {prefix}{key} = {own[key]!r:.40}, not {wanted!r:.40}")
     values = picked(_REQUIRED | _OPTIONAL)
+    if isinstance(counts := values["n_routed_experts"], list) and counts:
+        values["n_routed_experts"] = max(counts)  # One for each layer.
     if own.get("rope.scaling.type", "none") != "none":
         values["rope_scaling"] = picked(_YARN)
     limits: set[Any] = set()
@@ -175,14 +198,7 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
         if not rows:
             raise refusal("lacks token_embd.weight")
         values["vocab_size"] = rows[0]
-    return _checked(values, header)
-
-
-def _checked(values: dict[str, Any], header: Header) -> Config:
-    try:
-        return read_config(values)
-    except Error as error:
-        raise Error(f"{header.label}: {error}") from None
+    return readable_config(values, header.label)
 
 
 def _as_decimal(value: Any) -> Any:

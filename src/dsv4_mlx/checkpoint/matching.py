@@ -97,6 +97,10 @@ def has_mtp(groups: Groups) -> bool:
     return "mtp.0.e_proj" in groups
 
 
+def has_dspark(groups: Groups) -> bool:
+    return "mtp.0.main_proj" in groups
+
+
 def match(groups: Groups, slots: list[Slot], config: Config) -> list[Entry]:
     """One entry per slot. The only unused tensors allowed are a drafter's that is not loaded."""
     sources = {slot.path: _source(slot.path, groups) for slot in slots}
@@ -142,6 +146,8 @@ def _source(path: str, groups: Groups) -> str:
 
 def _entry(slot: Slot, source: str, groups: Groups, config: Config) -> Entry:
     shape, half = slot.shape, None
+    if config.experts_by_layer and slot.path.startswith("layers."):
+        config = config.of_layer(int(slot.path.split(".")[1]))
     if source != slot.path:
         shape, half = (*shape[:-2], 2 * shape[-2], shape[-1]), int(slot.key == "w3")
     try:
@@ -184,6 +190,11 @@ def _mismatch_error(missing: list[str], extra: list[str], groups: Groups, config
             keys += ["kv_source_layer_ids", "index_source_layer_ids"]
     elif layer and re.search(r"gate\.(tid2eid|bias)$", path):
         keys = ["num_hash_layers"]
+    if not missing and not keys:
+        return Error(
+            f"The checkpoint {faults}, so its layout is not one that this version reads. "
+            "`dsv4 models` lists checkpoints that it does."
+        )
     return Error(
         f"The checkpoint {faults}"
         + (f", given {_settings(config, keys, path)} in its config. " if keys else ". ")

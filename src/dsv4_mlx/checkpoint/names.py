@@ -10,7 +10,7 @@ FUSED = "gate_up_proj"
 """transformers keeps each expert's w1 and w3 in one matrix of this name."""
 
 VISION = ("vision.", "aligner.", "image_")
-"""The path prefixes of V4.1's vision parameters."""
+"""The path prefixes of a vision tower's parameters."""
 
 _GGUF = {
     "token_embd": "embed",
@@ -83,7 +83,13 @@ _RULES = [
         "down_proj": "w2",
     }.items()
 ]
-_BLOCK = re.compile(r"(?:model\.)?(?:(layers|blk|mtp)\.([0-9]{1,6})\.)?(.*)", re.DOTALL)
+# mlx-vlm and oMLX put the text model under `language_model.`, and oMLX its MTP under `block.`.
+# A drafter in a folder of its own has `dspark.0.`, or `mtp.` with no number.
+_BLOCK = re.compile(
+    r"(?:(?:language_)?model\.)*"
+    r"(?:(layers|blk|mtp|dspark)\.(?:([0-9]{1,6})\.|(?<=mtp\.))(?:block\.)?)?(.*)",
+    re.DOTALL,
+)
 _MEMBER = re.compile(r"(?<=experts)\.([0-9]{1,6})(?=\.)|(?<=wo_a)\.([0-9]{1,6})(?=\.)")
 _PLANE = re.compile(
     r"\.(weight|scales|biases|weight_scale|weight_scale_2|input_scale|global_scale)$"
@@ -107,7 +113,7 @@ def place_of(name: str) -> Place:
     match = _BLOCK.fullmatch(name)
     assert match is not None
     kind, number, rest = match.groups()
-    prefix = f"{'mtp' if kind == 'mtp' else 'layers'}.{number}." if kind else ""
+    prefix = f"{'mtp' if kind in ('mtp', 'dspark') else 'layers'}.{number or 0}." if kind else ""
     member = _MEMBER.search(rest)
     if member is not None:
         rest = rest[: member.start()] + rest[member.end() :]
@@ -123,6 +129,11 @@ def gguf_name(path: str) -> str:
     return f"blk.{number}.{name}" if number else name
 
 
+def is_extra(name: str) -> bool:
+    """Whether a tensor is a drafter's or a vision tower's, which the text model runs without."""
+    return place_of(name).path.startswith(("mtp.", *VISION))
+
+
 @lru_cache(maxsize=1024)
 def _rename(name: str) -> tuple[str, str]:
     plane = "weight"
@@ -131,7 +142,7 @@ def _rename(name: str) -> tuple[str, str]:
     if match is not None and not (match[0] == ".scale" and "hc" in name):
         name, plane = name[: match.start()], match[1] or "scale"
     if name.startswith(VISION):
-        return name, plane
+        return name.replace(".ffn.", ".mlp."), plane
     name = _GGUF.get(name, name)
     for pattern, replacement in _RULES:
         name = pattern.sub(replacement, name)

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import Error
 from ..formats.matrix import DTYPES
 from .folder import Folder, cut_short, damaged, parse_json, parts_of
+from .names import is_extra
 from .tensors import Tensor
 
 INDEX = "model.safetensors.index.json"
@@ -30,14 +31,19 @@ def shard_names(folder: Folder) -> list[str]:
         raise damaged(folder.label(INDEX), "its weight_map does not map tensors to files")
     names = sorted(set(files.values()))
     for name in names:
-        # Windows rules are the stricter: both kinds of slash separate, and drives count.
-        path = PureWindowsPath(name)
-        if path.anchor or ".." in path.parts or not name.isprintable():
-            raise Error(
-                f"{folder.label(INDEX)} names {name!r}, which is outside its folder. "
-                "Get the checkpoint from a source that you trust."
-            )
+        require_inside(folder.label(INDEX), name)
     return names
+
+
+def require_inside(label: str, name: str) -> None:
+    """`label` is the file that gave this name."""
+    # Windows rules are the stricter: both kinds of slash separate, and drives count.
+    path = PureWindowsPath(name)
+    if path.anchor or ".." in path.parts or not name.isprintable():
+        raise Error(
+            f"{label} names {name!r}, which is outside its folder. "
+            "Get the checkpoint from a source that you trust."
+        )
 
 
 def list_tensors(folder: Folder) -> list[Tensor]:
@@ -70,6 +76,9 @@ def _tensor(label: str, file: str, base: int, name: str, entry: Any) -> Tensor:
         sound = all(type(n) is int and n >= 0 for n in (*shape, start, stop))
     except (KeyError, TypeError, ValueError):
         raise damaged(label, f"its entry for {name} is malformed") from None
+    if width is None and sound and is_extra(name):
+        # Listed all the same, so that it costs only the drafter or tower that it belongs to.
+        return Tensor(name, kind, shape, stop - start, file, base + start)
     if width is None:
         raise Error(
             f"{name} in {label} has type {kind}, which is not supported. "

@@ -161,6 +161,8 @@ def recognise(members: Members, shape: Shape) -> Stored:
         raise ShapeMismatch(weight)
     if weight.type in GGUF_FORMATS:
         return _GgufBlocks(members, shape, GGUF_FORMATS[weight.type])
+    if weight.type not in DTYPES:
+        raise Error(f"{weight.name} has type {weight.type}, which is not supported.")
     return Stored(members, shape, Dense(DTYPES[weight.type]))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ..checkpoint.drafters import find_gguf
+from ..checkpoint import drafters
 from ..engine.disk_cache import DiskCache
 from ..engine.session import CACHE_BYTES, Session
 from .options import add_early_exit_option, load_from, number
@@ -24,8 +24,8 @@ def add_session_options(parser: argparse.ArgumentParser) -> None:
     drafting.add_argument(
         "--draft-model",
         dest="draft",
-        metavar="GGUF",
-        help="draft with this MTP or DSpark file (default: the model's own head, if it has one)",
+        metavar="DRAFTER",
+        help="an MTP or DSpark file or folder (default: the model's own drafter, if it has one)",
     )
     drafting.add_argument("--no-draft", dest="draft", action="store_false", help="never draft")
     parser.set_defaults(draft="auto")
@@ -48,7 +48,7 @@ def session_from(args: argparse.Namespace) -> Session:
     if args.cache_dir is not None:
         DiskCache(args.cache_dir, options["cache_bytes"])
     if args.draft not in ("auto", False):
-        find_gguf(args.draft)
+        drafters.find(args.draft)
     model, tokenizer = load_from(args)
     model.early_exit = args.early_exit
     apply_steering(model, steering)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx_lm.models.cache
 from mlx.utils import tree_flatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..backend import open_backend
 from ..cache import LayerCache
 from ..checkpoint import build, drafters
 from ..checkpoint.checkpoint import Checkpoint, config_from, open_checkpoint
+from ..checkpoint.extras import drop_unreadable
 from ..checkpoint.folder import Folder
 from ..checkpoint.matching import Groups, group, has_mtp
 from ..checkpoint.tensors import Tensor, from_arrays
@@ -39,6 +42,23 @@ def register() -> None:
     mlx_lm.models.cache.LayerCache = LayerCache
     template.install()
     training.install()
+    mlx_lm.utils._load_tokenizer = _load_tokenizer
+
+
+def _load_tokenizer(
+    model_path: Path, settings: dict[str, Any] | None = None, **options: Any
+) -> TokenizerWrapper:
+    """mlx-lm's own function, except that our models get the chat format of their release.
+
+    mlx-lm would prefer a Jinja template in the checkpoint. Those that conversions add are
+    approximations, mostly without tools. One that the caller passes is still used.
+    """
+    if options.get("defaults") is TOKENIZER_DEFAULTS:
+        release = releases.detect(mlx_lm.utils.load_config(model_path), str(model_path.absolute()))
+        options["defaults"] = template.tokenizer_defaults(release)
+        if not (settings and settings.get("chat_template")):
+            settings = options["defaults"] | (settings or {})
+    return mlx_lm.tokenizer_utils.load(model_path, settings, **options)
 
 
 class ModelArgs(NamedTuple):
@@ -49,8 +69,6 @@ class ModelArgs(NamedTuple):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> ModelArgs:
         config = config_from(values, "config.json")
-        # mlx-lm reads these just after it builds the model, and has no other way to be told.
-        TOKENIZER_DEFAULTS.update(template.tokenizer_defaults(releases.detect(values)))
         # `sanitize` builds every quantised module from the tensors' own shapes. mlx-lm reads this
         # same dict afterwards, and would try to quantise again each module that it lists.
         if isinstance(listed := values.get("quantization"), dict):
@@ -80,12 +98,15 @@ class MlxLmInterface:
             build.attach_tables(self, checkpoint)
             self.load_drafter = drafters.unloaded(checkpoint)
             self._paths = frozenset(checkpoint.groups)
+            _warn(checkpoint.notes)
 
     def sanitize(self: Any, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Take on the modules that `weights` need, and return those under our own names."""
         groups = _groups_of(weights)
         if self._paths is not None:
             groups = {path: held for path, held in groups.items() if path in self._paths}
+        else:
+            _warn(drop_unreadable(self.config, groups)[1])
         if has_mtp(groups):
             registry.add_mtp(self)
         read = from_arrays(weights)
@@ -104,6 +125,11 @@ class MlxLmInterface:
     def cast_predicate(self) -> Callable[[str], bool]:
         """Which parameters `mlx_lm.convert` may cast: only the weights of matrices."""
         return lambda path: path.endswith(".weight") and not path.endswith("norm.weight")
+
+
+def _warn(notes: tuple[str, ...]) -> None:
+    for note in notes:
+        warnings.warn(note, RuntimeWarning, stacklevel=1)
 
 
 def _groups_of(weights: dict[str, mx.array]) -> Groups:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, TypeVar
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, ClassVar, Self, TypeVar
 
 from ..errors import Error
 
@@ -140,6 +140,8 @@ class Config:
     rope_scaling: Yarn | None = None
     max_position_embeddings: int = 1 << 20
     dspark_block_size: int = 0
+    experts_by_layer: tuple[int, ...] = ()
+    """Only where pruning left the layers with different numbers of routed experts."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Config:
@@ -178,11 +180,25 @@ class Config:
                 self.num_experts_per_tok <= self.n_routed_experts,
                 "it cannot exceed n_routed_experts",
             ),
+            "experts_by_layer": (
+                len(self.experts_by_layer) in (0, layers)
+                and all(
+                    type(n) is int and self.num_experts_per_tok <= n <= self.n_routed_experts
+                    for n in self.experts_by_layer
+                ),
+                "it needs a number from num_experts_per_tok to n_routed_experts for each layer",
+            ),
         }
         enforce(self, rules)
         for key, other in _MULTIPLIED:
             if getattr(self, key) * getattr(self, other) > _MAX_SIZE // 2:
                 raise refusal(key, getattr(self, key), f"its product with {other} is too large")
+
+    def of_layer(self, index: int) -> Self:
+        """The sizes that layer `index` is built with."""
+        if not self.experts_by_layer:
+            return self
+        return replace(self, n_routed_experts=self.experts_by_layer[index], experts_by_layer=())
 
     def plan(self, index: int) -> LayerPlan:
         """The plan of layer `index`. Draft stages are numbered on from the last layer."""

@@ -162,8 +162,8 @@ class Config41(Config):
         if self.engram is not None:
             rules = {
                 "layer_ids": (
-                    _ascending(self.engram.layer_ids, rows[-1] + 1),
-                    f"it must list layers in order, none after the decoder's first, {rows[-1]}",
+                    _ascending(self.engram.layer_ids, layers),
+                    "it must list layers in order",
                 ),
                 "pad_token_id": (
                     self.engram.pad_token_id < self.vocab_size,
@@ -172,13 +172,19 @@ class Config41(Config):
             }
             enforce(self.engram, rules, "engram_")
 
+    @property
+    def exits_early(self) -> bool:
+        """Early exit replays the decoder without the tokens' Engram rows, so it must need none."""
+        return self.engram is None or self.engram.layer_ids[-1] <= self.kv_source_layer_ids[-1]
+
     def plan(self, index: int) -> LayerPlan:
         return replace(
             super().plan(index),
             compresses=index in self.kv_source_layer_ids,
             indexed=index in self.index_source_layer_ids,
             shortlists=index == self.candidate_source_layer_id,
-            decoder=self.kv_source_layer_ids[-1] <= index < self.num_hidden_layers,
+            decoder=self.exits_early
+            and self.kv_source_layer_ids[-1] <= index < self.num_hidden_layers,
             lagged=True,
             engram=self.engram is not None and index in self.engram.layer_ids,
         )

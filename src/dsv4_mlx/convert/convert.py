@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..backend import Backend
+from ..checkpoint import omlx
 from ..checkpoint.build import activation_dtype, require_now, skeleton
 from ..checkpoint.checkpoint import FORMAT_KEY, FORMAT_VERSION, Checkpoint
 from ..checkpoint.matching import Entry
@@ -31,7 +32,14 @@ _CHUNK_BYTES = 256 << 20
 """A tensor that is only copied is read in chunks, since one Engram table takes 98 GB."""
 _COPIED = (*TOKENIZER_FILES, "LICENSE")
 # These config keys describe the source's quantisation, or name code that is not copied.
-_DROPPED_KEYS = ("quantization", "quantization_config", "expert_dtype", "auto_map", "model_file")
+_DROPPED_KEYS = (
+    "quantization",
+    "quantization_config",
+    "expert_dtype",
+    "auto_map",
+    "model_file",
+    omlx.KEY,
+)
 
 
 @dataclass(frozen=True)

@@ -296,7 +296,7 @@ def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
             warnings.warn(f"Generating without drafts. {error}", RuntimeWarning, stacklevel=3)
             return None
     if draft is not True:
-        return drafters.from_gguf(model, draft)
+        return drafters.from_source(model, draft)
     if (drafter := drafters.own(model)) is None:
         raise Error("This model came without a drafter. Give the path of a drafter's GGUF file.")
     return drafter

@@ -95,6 +95,8 @@ class DSpark(nn.Module):
             (bias,) = project(backend, previous[-1], precise=[last.markov_head.markov_w2])
             logits.append(base[:, slot : slot + 1] + bias)
             tokens.append(token := pick(logits[-1], slot))
+        if "confidence_head" not in last:  # Some conversions leave it out.
+            return Draft(mx.concatenate(tokens, 1), mx.concatenate(logits, 1))
         mixed = (self.shares(streams, values)[..., None] * values).sum(axis=2).astype(model.dtype)
         evidence = mx.concatenate([mixed, mx.concatenate(previous, axis=1)], axis=2)
         (confidence,) = project(backend, evidence, precise=[last.confidence_head.proj])

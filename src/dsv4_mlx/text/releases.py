@@ -1,6 +1,7 @@
 """What differs in the chat format from one release to the next. The wording is DeepSeek's.
 
-There are three: V4's preview, V4's update named 0731 after its date, and V4.1.
+There are three: V4's preview, V4's update named 0731 after its date, and V4.1. Pro 0813 and
+Vision-Exp have 0731's format, and V4.1's update 1017 has V4.1's.
 """
 
 from __future__ import annotations
@@ -152,6 +153,8 @@ def detect(metadata: Mapping[str, Any], label: str = "") -> Release:
     # The DSpark drafter came with 0731. Its three blocks each add an entry to compress_ratios,
     # where the preview's MTP head adds one.
     spare = len(ratios) - layers if isinstance(ratios, list) and type(layers) is int else 0
-    names = f"{metadata.get('general.name')} {label.rstrip('/').rpartition('/')[2]}"
-    dated = re.search(r"(?<![0-9a-f])(0731|0813)(?![0-9a-f])", names)
+    # In the hub's cache, a model's folder is named for its commit, and its name is two levels up.
+    label = re.sub(r"/snapshots/[0-9a-f]{40}$", "", label.rstrip("/"))
+    names = f"{metadata.get('general.name')} {label.rpartition('/')[2]}"
+    dated = re.search(r"(?<![0-9a-f])(0731|0813)(?![0-9a-f])|(?i:vision[- ]exp)", names)
     return V4_0731 if metadata.get("dspark_block_size") or spare > 1 or dated else PREVIEW

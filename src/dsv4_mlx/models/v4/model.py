@@ -34,7 +34,7 @@ class DeepseekV4(Model):
         """The multi-token-prediction head, if the checkpoint has one. Only drafting runs it."""
 
     def make_layer(self, number: int) -> Block:
-        return Block(self.config, self.config.plan(number))
+        return Block(self.config.of_layer(number), self.config.plan(number))
 
     def forward(
         self,

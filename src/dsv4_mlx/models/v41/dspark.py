@@ -22,6 +22,7 @@ class DSpark41(DSpark):
     def __init__(self, config: Config41, settings: Settings, stages: int) -> None:
         fewer = replace(
             config,
+            experts_by_layer=(),
             n_routed_experts=config.dspark_n_routed_experts or config.n_routed_experts,
             num_experts_per_tok=config.dspark_num_experts_per_tok or config.num_experts_per_tok,
         )

@@ -9,6 +9,7 @@ from ...cache import Step
 from ...config.v41 import Config41
 from ...layers.linear import project
 from ...ops.engram import EngramGate
+from .ngrams import RowCoding
 
 
 class Engram(nn.Module):
@@ -18,19 +19,19 @@ class Engram(nn.Module):
         super().__init__()
         assert config.engram is not None
         copies, width = config.hc_mult, config.hidden_size
-        self.codes, self.eps = config.engram.head_dim, config.rms_norm_eps
-        self.wkv = nn.Linear(config.engram.lookups * self.codes, (copies + 1) * width, bias=False)
+        self.coding, self.eps = RowCoding.released(config.engram), config.rms_norm_eps
+        self.wkv = nn.Linear(
+            config.engram.lookups * config.engram.head_dim, (copies + 1) * width, bias=False
+        )
         self.q_weight, self.k_weight = mx.ones((copies, width)), mx.ones((copies, width))
 
     def __call__(self, values: mx.array, rows: mx.array, step: Step) -> mx.array:
         """The streams `[batch, tokens, copies, hidden]`, with the memory of `rows` added.
 
-        `rows` is uint8 `[batch, tokens, lookups, bytes]`: a row's FP8 codes, then their scales.
+        `rows` is uint8 `[batch, tokens, lookups, bytes]`, as the table stores them.
         Nothing is added to an image's tokens.
         """
-        parts = mx.split(mx.stop_gradient(rows), [self.codes], axis=-1)
-        codes, scales = (part.flatten(2) for part in parts)
-        x = mx.dequantize(codes.view(mx.uint32), scales, mode="mxfp8", dtype=values.dtype)
+        x = self.coding.decode(mx.stop_gradient(rows), values.dtype)
         (kv,) = project(step.backend, x, [self.wkv])
         op = EngramGate(values.dtype, values.shape[2], values.shape[3], self.eps)
         visual = step.inputs.get("visual")

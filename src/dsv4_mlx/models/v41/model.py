@@ -21,7 +21,7 @@ from .block import Collapse, LaggedBlock
 from .early_exit import EarlyExit
 from .inputs import HostInputs
 from .ngrams import NGrams
-from .vision import Aligner, Vision
+from .vision import add_tower
 
 
 class DeepseekV41(DeepseekV4):
@@ -35,17 +35,24 @@ class DeepseekV41(DeepseekV4):
         super().__init__(config, **options)
         self.hc_head = Collapse(config)
         if config.vision:
-            self.vision, self.aligner = Vision(config), Aligner(config)
-            for name in ("image_start", "image_newline", "image_end"):
-                self[name] = mx.zeros((config.hidden_size,))
+            add_tower(self, config)
         self.decoder_start = config.kv_source_layer_ids[-1]
-        self.runner, self._inputs = Runner(EarlyExit()), HostInputs()
+        self._inputs = HostInputs()
+        if config.exits_early:
+            self.runner = Runner(EarlyExit())
+        else:
+            self.early_exit = "off"
+
+    def use_tables(self, ngrams: NGrams) -> None:
+        self.ngrams = ngrams
+        for layer, coding in zip(ngrams.config.layer_ids, ngrams.codings, strict=True):
+            self.layers[layer].engram.coding = coding
 
     def make_layer(self, number: int) -> Block:
         config = self.config
         tables = config.engram.layer_ids if config.engram else ()
         table = tables.index(number) if number in tables else None
-        return LaggedBlock(config, config.plan(number), table)
+        return LaggedBlock(config.of_layer(number), config.plan(number), table)
 
     def embed_tokens(self, step: Step) -> Streams:
         x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult

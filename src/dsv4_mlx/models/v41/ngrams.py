@@ -6,15 +6,18 @@ import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import accumulate, count, islice
 from typing import IO, Any
 
+import mlx.core as mx
 import numpy as np
 import xxhash
 
 from ...config import refusal
 from ...config.v41 import EngramConfig
+from ...formats.matrix import Microscaled, WeightFormat
 
 _FEW = 16
 """Up to this many tokens, asking the system for each page is quicker than waking threads."""
@@ -70,16 +73,48 @@ class MappedPlane(Plane):
 
 
 Table = Sequence[Plane]
-"""Planes whose rows, side by side, are a row's FP8 codes and then its scales."""
+"""Planes whose rows, side by side, are a row's codes, then its scales and any biases."""
+
+
+@dataclass(frozen=True)
+class RowCoding:
+    """How a table's rows are quantised."""
+
+    format: WeightFormat
+    planes: tuple[tuple[mx.Dtype, int], ...]
+    """The type of each of the format's planes, and its bytes in a row."""
+
+    @classmethod
+    def released(cls, config: EngramConfig) -> RowCoding:
+        scales = config.row_bytes - config.head_dim
+        return cls(Microscaled(8), ((mx.uint32, config.head_dim), (mx.uint8, scales)))
+
+    def decode(self, rows: mx.array, dtype: mx.Dtype) -> mx.array:
+        """uint8 `[batch, tokens, lookups, bytes]` -> `[batch, tokens, lookups * head_dim]`."""
+        kinds, widths = zip(*self.planes, strict=True)
+        parts = mx.split(rows, list(accumulate(widths[:-1])), axis=-1) if widths[1:] else [rows]
+        planes = tuple(part.flatten(2).view(kind) for part, kind in zip(parts, kinds, strict=True))
+        if isinstance(self.format, Microscaled):
+            # These values are exact in either type, so this saves a cast.
+            return mx.dequantize(planes[0], planes[1], **self.format.quantization, dtype=dtype)
+        return self.format.dequantize(planes).astype(dtype)
 
 
 class NGrams:
-    """`classify` lists each token id's class; `tables` has one table for each Engram layer."""
+    """`classify` lists each token id's class; `tables` has one table for each Engram layer.
+
+    Without `codings`, the tables are in FP8, as DeepSeek released them.
+    """
 
     def __init__(
-        self, config: EngramConfig, classify: Callable[[], Sequence[int]], tables: Sequence[Table]
+        self,
+        config: EngramConfig,
+        classify: Callable[[], Sequence[int]],
+        tables: Sequence[Table],
+        codings: Sequence[RowCoding] = (),
     ) -> None:
         self.config, self._classify, self.tables = config, classify, tables
+        self.codings = codings or [RowCoding.released(config)] * len(tables)
         self.behind = config.max_ngram_size - 1
         """How many earlier tokens a token's rows depend on."""
         self.primes = head_sizes(config)

@@ -137,3 +137,10 @@ def _squares(grid: mx.array, side: int) -> mx.array:
     rows, columns, channels = grid.shape
     squares = grid.reshape(rows // side, side, columns // side, side, channels)
     return squares.transpose(0, 2, 4, 1, 3).flatten(2)
+
+
+def add_tower(model: nn.Module, config: Config41) -> None:
+    """Give `model` the parameters that `embed_image` uses."""
+    model.vision, model.aligner = Vision(config), Aligner(config)
+    for name in ("image_start", "image_newline", "image_end"):
+        model[name] = mx.zeros((config.hidden_size,))
