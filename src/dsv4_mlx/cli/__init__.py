@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": "continue a prompt",
     "chat": "talk with a model",
     "serve": "answer OpenAI's and Anthropic's APIs, for coding agents and other clients",
+    "models": "list checkpoints to download, and which suit this machine",
     "info": "describe a checkpoint and whether it fits, without reading its weights",
     "convert": "write an MLX folder, lossless or with smaller experts",
     "eval": "measure perplexity, and divergence from a second checkpoint",
