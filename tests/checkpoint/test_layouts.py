@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 
 import dsv4_mlx
 from dsv4_mlx.bench.random import random_model
+from dsv4_mlx.cache import Step
 from dsv4_mlx.checkpoint import tensors as reading
 from dsv4_mlx.formats.matrix import Affine, Dense, Microscaled
 from dsv4_mlx.layers.linear import matrix_of
@@ -227,10 +228,10 @@ def test_random_models_give_finite_logits_and_spread_their_routing(layout):
     first, second = (layer.ffn for layer in model.layers)
     assert first.experts.w1.weight is second.experts.w1.weight
     assert 0.5 < tiny.logits(model).std() < 2
-    tokens = mx.arange(200, dtype=mx.int32)
-    x = model.embed.weight[tokens].astype(model.dtype)
+    step = Step.at(model.backend, mx.arange(200, dtype=mx.int32)[None], [0], [200])
+    x = model.embed.weight[step.tokens].astype(model.dtype)
     for ffn in (first, second):
-        assert len(np.unique(ffn.gate(x, tokens, model.backend)[0])) == 34
+        assert len(np.unique(ffn.gate(x, step)[0])) == 34
 
 
 def test_a_full_size_random_model_is_as_large_as_the_real_file():
