@@ -9,6 +9,7 @@ import argparse
 import re
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 import mlx.core as mx
@@ -23,12 +24,26 @@ from dsv4_mlx.formats.matrix import random_matrix
 from dsv4_mlx.models.registry import make_model
 
 
+def timed(slabs: Iterator[mx.array], nbytes: int, limit: float) -> tuple[float, float]:
+    """Seconds for all `nbytes`, and the share of them that was measured within `limit`."""
+    start, done = time.perf_counter(), 0
+    for data in slabs:
+        done += np.array(data).nbytes
+        if time.perf_counter() - start > limit:
+            break
+    return (time.perf_counter() - start) * nbytes / done, done / nbytes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--experts", type=int, default=FLASH.n_routed_experts, help="if fewer")
-    config = replace(FLASH, n_routed_experts=parser.parse_args().experts, num_experts_per_tok=1)
+    parser.add_argument(
+        "--limit", type=float, default=12, help="seconds for a tensor, before the rest is estimated"
+    )
+    args = parser.parse_args()
+    config = replace(FLASH, n_routed_experts=args.experts, num_experts_per_tok=1)
     seconds: Counter[str] = Counter()
-    draw, peak = Draw(), 0
+    draw, peak, whole = Draw(), 0, True
     for slot in slots_of(make_model(config)):
         if not slot.path.startswith("layers.4.") or len(slot.shape) == 1:
             continue
@@ -37,13 +52,16 @@ def main() -> None:
         squares = np.exp(draw.normal(slot.shape[0], slot.shape[-1])) if slot.routed else None
         mx.eval(matrix.planes)
         mx.reset_peak_memory()
-        start = time.perf_counter()
-        nbytes = sum(np.array(data).nbytes for data in encode(matrix, tensor, squares))
-        seconds[tensor.type] += time.perf_counter() - start
-        assert nbytes == tensor.nbytes
-        peak = max(peak, mx.get_peak_memory())
+        spent, share = timed(encode(matrix, tensor, squares), tensor.nbytes, args.limit)
+        seconds[tensor.type] += spent
+        peak, whole = max(peak, mx.get_peak_memory()), whole and share == 1
+        note = f", estimated from the first {share:.1%}" * (share < 1)
+        print(f"{tensor.name:40}{tensor.type:8}{spent:8.2f} s{note}", flush=True)
     each = ", ".join(f"{kind} {spent:.1f}" for kind, spent in seconds.items())
-    print(f"One layer: {seconds.total():.1f} s ({each}), in at most {peak / 1e9:.1f} GB")
+    print(
+        f"One layer{'' if whole else ', estimated'}: {seconds.total():.1f} s ({each}), "
+        f"in at most {peak / 1e9:.1f} GB"
+    )
 
 
 if __name__ == "__main__":
