@@ -35,8 +35,8 @@ class Counting(Hook):
     def wants(self, layer, kind):
         return kind == "ffn.output"
 
-    def __call__(self, layer, kind, value):
-        self.outputs.append((layer, value))
+    def __call__(self, step, kind, value):
+        self.outputs.append((step.layer, value))
         return value
 
     def computed(self, model, tmp_path):

@@ -75,6 +75,8 @@ class LayerCache(BaseLayerCache):
         if kept:
             # Copied out now, or every layer's inputs would stay in memory until the chunk ends.
             rows = mx.depends(rows, kept)
+        if name == "rows":
+            rows = views.hook_rows(step, op.rows, rows)
         if op.closes:
             self.append(step, name, rows)
 
@@ -88,7 +90,9 @@ class LayerCache(BaseLayerCache):
         for at, cursor in query_slices(step, count):
             scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count)
             if step.hooked("attn.index_scores"):
-                step.hook("attn.index_scores", scores[..., :visible])
+                edited = step.hook("attn.index_scores", scores[..., :visible])
+                if step.edited("attn.index_scores"):
+                    scores = mx.concatenate([edited, scores[..., visible:]], axis=-1)
             indices.append(run(TopK(k), scores))
         return mx.concatenate(indices, axis=1)
 
@@ -103,7 +107,9 @@ class LayerCache(BaseLayerCache):
         indices: mx.array | None,
     ) -> mx.array:
         """Attention over the window and the compressed `rows`: those at `indices`, or else all."""
-        layout, view = self.layout, window
+        layout, view, edited = self.layout, window, step.edited("attn.selected")
+        if edited and indices is not None:
+            indices = views.without_repeats(indices)
         if layout.ratio:
             extent = step.extents[layout.ratio].visible
             view = KVView(window.ring, window.new_kv, rows, extent, indices)
@@ -112,6 +118,8 @@ class LayerCache(BaseLayerCache):
         op = layout.attention(heads, 0 if indices is None else indices.shape[-1], split)
         op = replace(op, ringless=True) if step.ringless else op
         views.show_attention(step, op, q, step.cos_sin(rope), sinks, view)
+        if edited and indices is not None:
+            view = view._replace(indices=views.ascending(indices))
         return step.backend.run(op, q, step.cos_sin(rope), sinks, view, step.cursor)
 
     def append(self, step: Step, name: str, rows: mx.array) -> None:
@@ -142,6 +150,8 @@ def query_slices(step: Step, keys: int) -> Iterator[tuple[slice, mx.array]]:
     """Runs of the chunk's tokens that score so many keys in one dispatch, each with its cursor."""
     batch, tokens = step.tokens.shape
     size = max(1, _SCORES_PER_DISPATCH // (batch * keys))
+    if step.edited("attn.index_scores"):
+        size = tokens  # An edit is given the whole chunk, at this name as at any other.
     for start in range(0, tokens, size):
         yield (
             slice(start, start + size),

@@ -57,6 +57,8 @@ class Step:
     """The snapshots that must be cut on the way, as the rings will have lost them by the end."""
     ringless: bool = False
     """Whether the sliding windows are out of date, so that attention stops at the chunk's start."""
+    differentiable: bool = False
+    """Whether it runs on the reference ops with unpacked rows, so that its gradients are true."""
     on_layer: OnLayer = lambda index: None
     """Called with each layer's index once its cache is updated, to start the GPU on it."""
     layer: int = 0
@@ -77,16 +79,38 @@ class Step:
 
     def hook(self, kind: str, value: mx.array) -> mx.array:
         """A hook point: `value`, or what a hook has made of it."""
-        return self.hooks.apply(self.layer, kind, value)
+        return self.hooks.apply(self, kind, value)
+
+    def hook_heads(self, kind: str, value: mx.array, heads: int) -> mx.array:
+        """The same for `[batch, tokens, heads * width]`, which hooks see with an axis of heads."""
+        if not self.hooked(kind):
+            return value
+        return self.hook(kind, mx.unflatten(value, 2, (heads, -1))).flatten(2)
 
     def hooked(self, *kinds: str) -> bool:
         """Whether any hook wants one of these, which may otherwise stay inside a fused kernel."""
         return any(self.hooks.wants(self.layer, kind) for kind in kinds)
 
+    def edited(self, *kinds: str) -> bool:
+        """Whether a hook may change one of these. If it only looks, the fused result stands."""
+        return any(self.hooks.edits(self.layer, kind) for kind in kinds)
+
     def show(self, kind: str, compute: Callable[[], mx.array]) -> None:
         """A hook point for a value that the pass does not go on from. It is computed if wanted."""
         if self.hooked(kind):
             self.hook(kind, compute())
+
+    def positions(self) -> mx.array:
+        """`[batch, tokens]`: each token's position in its sequence; -1 for padding."""
+        batch, tokens = self.tokens.shape
+        real = mx.arange(tokens) < self.cursor[:batch, 1:]
+        return mx.where(real, positions(self.cursor, batch, 0, tokens), -1)
+
+    def group_positions(self, ratio: int) -> mx.array:
+        """`[batch, closing]`: the position that completes each group; -1 if none here does."""
+        last = (self.groups(ratio) + 1) * ratio - 1
+        stop = self.cursor[: self.tokens.shape[0]].sum(axis=1, keepdims=True)
+        return mx.where(last < stop, last, -1)
 
     def cos_sin(self, rope: Rope) -> mx.array:
         """RoPE's cosines and sines at each token."""

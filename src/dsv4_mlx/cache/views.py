@@ -1,9 +1,10 @@
-"""Values that never leave the kernels. When a hook wants one, the op's reference computes it."""
+"""Hook points for values that stay inside kernels or are stored packed. Plain MLX makes them."""
 
 from __future__ import annotations
 
 import mlx.core as mx
 
+from ..formats.rows import RowFormat
 from ..ops.attend import Attend, KVView
 from ..ops.compress import Pooling
 from .step import Step
@@ -33,6 +34,34 @@ def show_pooling(
         return mx.zeros((values.shape[0], 0, op.span, op.rows.width))
 
     step.show(POOLING[buffer], weights)
+
+
+def hook_rows(step: Step, format: RowFormat, stored: mx.array) -> mx.array:
+    """The compressed rows on their way into the cache. Hooks see them dequantised."""
+    if not step.hooked("attn.rows"):
+        return stored
+    if not stored.size:
+        step.hook("attn.rows", mx.zeros((stored.shape[0], 0, format.width)))
+        return stored
+    rows = format.unpack(stored)
+    if (edited := step.hook("attn.rows", rows)) is rows:
+        return stored
+    # Quantising a second time could choose other scales for a row that was left alone.
+    as_before = stored if stored.dtype == mx.uint8 else edited.astype(stored.dtype)
+    return mx.where((edited == rows).all(axis=-1, keepdims=True), as_before, format.pack(edited))
+
+
+def without_repeats(indices: mx.array) -> mx.array:
+    """Edited top-k indices, with -1 in place of each repeat of a row."""
+    order = mx.argsort(indices, axis=-1)
+    ranked = mx.take_along_axis(indices, order, axis=-1)
+    previous = mx.pad(ranked[..., :-1], [(0, 0), (0, 0), (1, 0)], constant_values=-1)
+    return mx.put_along_axis(indices, order, mx.where(ranked == previous, -1, ranked), axis=-1)
+
+
+def ascending(indices: mx.array) -> mx.array:
+    """Edited top-k indices as `TopK` gives them and the attention kernel needs them: -1s last."""
+    return mx.sort(indices.astype(mx.uint32), axis=-1).astype(mx.int32)
 
 
 def show_attention(

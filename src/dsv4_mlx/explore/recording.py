@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from numbers import Real
 
 import mlx.core as mx
@@ -18,7 +18,7 @@ from ..errors import Error
 from ..hooks import Hook
 from ..models import Model
 from ..progress import amount
-from .attach import attached, layers_of
+from .attach import Block, layers_of
 from .catalog import name_of, names, split
 from .trace import Pass, Segment, Trace
 
@@ -42,13 +42,8 @@ def record(model: Model, *patterns: str, max_bytes: float = 2e9) -> AbstractCont
         )
     if not isinstance(max_bytes, Real) or not max_bytes > 0:
         raise Error(f"max_bytes is {max_bytes!r}. Give a positive number of bytes, such as 4e9.")
-    return _recording(model, Trace(model.config, wanted), max_bytes)
-
-
-@contextmanager
-def _recording(model: Model, trace: Trace, max_bytes: float) -> Iterator[Trace]:
-    with attached(model, _Recorder(model, trace, max_bytes)):
-        yield trace
+    trace = Trace(model.config, wanted)
+    return Block(model, lambda: _Recorder(model, trace, max_bytes), trace)
 
 
 class _Recorder(Hook):
@@ -62,7 +57,8 @@ class _Recorder(Hook):
     def begin(self, step: Step, histories: Sequence[History]) -> None:
         self._reading = _Reading(self._trace, self._max_bytes, step, histories)
 
-    def __call__(self, layer: int, kind: str, value: mx.array) -> mx.array:
+    def __call__(self, step: Step, kind: str, value: mx.array) -> mx.array:
+        layer = step.layer
         if kind in POOLING.values():
             self._reading.keep_groups(name_of(layer, kind), value, self._layers[layer].plan.ratio)
         else:

@@ -10,10 +10,11 @@ from numbers import Real
 import mlx.core as mx
 import numpy as np
 
+from ..cache import Step
 from ..errors import Error
 from ..hooks import Hook
 from ..models import Model
-from .attach import attached
+from .attach import Block
 from .directions import SUBLAYERS, Directions, unit_directions
 
 
@@ -34,7 +35,7 @@ def steer(
         raise Error(f"The steering scale is {scale!r}. Give a finite number, such as 1 or -0.5.")
     scales = {sublayer: float(scale) for sublayer in SUBLAYERS if at in (sublayer, "both")}
     steering = Steering(unit_directions(model, directions), scales)
-    return attached(model, steering) if steering.acts else nullcontext()
+    return Block(model, lambda: steering, None) if steering.acts else nullcontext()
 
 
 class Steering(Hook):
@@ -53,7 +54,7 @@ class Steering(Hook):
     def wants(self, layer: int, kind: str) -> bool:
         return layer in self._units and kind in self._scales
 
-    def __call__(self, layer: int, kind: str, value: mx.array) -> mx.array:
-        unit, y = self._units[layer], value.astype(mx.float32)
+    def __call__(self, step: Step, kind: str, value: mx.array) -> mx.array:
+        unit, y = self._units[step.layer], value.astype(mx.float32)
         y = y - self._scales[kind] * (y * unit).sum(axis=-1, keepdims=True) * unit
         return y.astype(value.dtype)

@@ -6,8 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from ..backend import Backend
 from ..cache import LayerCache, Step, views
 from ..config import Config, LayerPlan
+from ..ops.attend import KVView
 from .linear import Norm, project, project_groups
 
 
@@ -60,9 +62,24 @@ class AttentionCore(nn.Module):
         self.wo_b = nn.Linear(groups * config.o_lora_rank, hidden, bias=False)
         self.rope, self.groups = plan.rope, groups
 
-    def output(self, heads: mx.array, step: Step) -> mx.array:
-        low = project_groups(step.backend, heads, self.wo_a, self.groups)
-        return project(step.backend, low, [self.wo_b])[0]
+    def attend(
+        self,
+        q: mx.array,
+        window: KVView,
+        rows: mx.array | None,
+        indices: mx.array | None,
+        step: Step,
+        cache: LayerCache,
+    ) -> mx.array:
+        """From the queries to the sublayer's output."""
+        count = self.attn_sink.size
+        q = step.hook_heads("attn.queries", q, count)
+        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
+        return self.output(step.hook_heads("attn.heads", heads, count), step.backend)
+
+    def output(self, heads: mx.array, backend: Backend) -> mx.array:
+        low = project_groups(backend, heads, self.wo_a, self.groups)
+        return project(backend, low, [self.wo_b])[0]
 
 
 class Attention(AttentionCore):
@@ -86,7 +103,7 @@ class Attention(AttentionCore):
 
         inputs = {c.into: (pooled[2 * n], pooled[2 * n + 1]) for n, c in enumerate(compressors)}
         closing = inputs and step.extents[cache.layout.ratio].closing
-        if not closing and not step.hooked(*views.POOLING.values()):
+        if not closing and not step.hooked("attn.rows", *views.POOLING.values()):
             # Most decode steps complete no group, so the compressors need no launch of their own.
             window = cache.slide(step, self.rope, kv, self.kv_norm.weight, **inputs)
         else:
@@ -94,7 +111,4 @@ class Attention(AttentionCore):
             for compressor in compressors:
                 compressor(*inputs[compressor.into], step, cache)
         indices = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
-
-        rows = cache.arrays.get("rows")
-        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
-        return self.output(heads, step)
+        return self.attend(q, window, cache.arrays.get("rows"), indices, step, cache)

@@ -40,11 +40,15 @@ class Router(nn.Module):
         """`[batch, tokens, hidden]` -> the chosen experts and their weights."""
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
         (logits,) = ops.project(step.backend, x, [matrix], [mx.float32])
-        hashed = "tid2eid" in self
+        logits, hashed = step.hook("ffn.router_logits", logits), "tid2eid" in self
         guide = self.tid2eid if hashed else self.choice_bias(step)
         op = self.settings(few=hashed and step.tokens.size < 8, varied=guide.ndim == 3)
         chosen, weights = step.backend.run(op, logits, guide, step.tokens)
-        return step.hook("ffn.experts", chosen), step.hook("ffn.expert_weights", weights)
+        if (forced := step.hook("ffn.experts", chosen)) is not chosen:
+            # A token whose experts were changed gets the router's weights for the new ones.
+            kept = (forced == chosen).all(axis=-1, keepdims=True)
+            weights = mx.where(kept, weights, op.weigh(logits, forced))
+        return forced, step.hook("ffn.expert_weights", weights)
 
     def choice_bias(self, step: Step) -> mx.array:
         """Added to the scores to choose the experts, but not to weigh them."""
@@ -78,7 +82,27 @@ class MoE(nn.Module):
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
         chosen, weights = self.gate(x, step)
-        return self._mix(x, chosen, weights, step.backend)
+        mixed = self._mix(x, chosen, weights, step.backend)
+        if step.hooked("ffn.expert_outputs", "ffn.shared_output"):
+            return self._hook_outputs(x, chosen, weights, mixed, step)
+        return mixed
+
+    def _hook_outputs(
+        self, x: mx.array, chosen: mx.array, weights: mx.array, mixed: mx.array, step: Step
+    ) -> mx.array:
+        """Each expert's output, which the fused op never holds, and their sum after any edit."""
+        each = mx.unflatten(self._each(x, chosen, step.backend), 0, chosen.shape)
+        shared = self._shared(x, step.backend)
+        new_each = step.hook("ffn.expert_outputs", each)
+        new_shared = step.hook("ffn.shared_output", shared)
+        if new_each is each and new_shared is shared:
+            return mixed
+        edited = self._sum(new_each, weights, new_shared)
+        if step.backend.target is None:
+            return edited
+        # The fused op rounds differently, and a token that was left alone must not change at all.
+        kept = (new_each == each).all(axis=(2, 3)) & (new_shared == shared).all(axis=2)
+        return mx.where(kept[..., None], mixed, edited)
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
         routed, shared = self.experts.matrices(), self.shared_experts.matrices()
@@ -93,6 +117,11 @@ class MoE(nn.Module):
         ):
             op = FewExperts.serving(backend.tuning, x, chosen, routed, shared, self.limit)
             return backend.run(op, x, chosen, weights, routed, shared)
+        return self._sum(self._each(x, chosen, backend), weights, self._shared(x, backend))
+
+    def _each(self, x: mx.array, chosen: mx.array, backend: Backend) -> mx.array:
+        """`[tokens * used, hidden]`: each chosen expert's output, before its weight."""
+        routed, dtype = self.experts.matrices(), x.dtype
         rows, ids = x.flatten(0, -2), chosen.flatten(0, -2)
         if (
             routed
@@ -102,13 +131,14 @@ class MoE(nn.Module):
                 for stack, columns in _with_columns(routed)
             )
         ):
-            each = self._on_kernels(rows, ids.flatten(), routed, backend)
-        else:
-            block = _MAX_PAIRS // self.used
-            blocks = (slice(start, start + block) for start in range(0, len(rows), block))
-            each = mx.concatenate([self._sorted(rows[at], ids[at], backend) for at in blocks])
-        outputs = mx.split(each.reshape(*x.shape[:-1], -1), self.used, axis=-1)
-        return _weighted_sum(outputs, mx.split(weights, self.used, -1), self._shared(x, backend))
+            return self._on_kernels(rows, ids.flatten(), routed, backend)
+        block = _MAX_PAIRS // self.used
+        blocks = (slice(start, start + block) for start in range(0, len(rows), block))
+        return mx.concatenate([self._sorted(rows[at], ids[at], backend) for at in blocks])
+
+    def _sum(self, each: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
+        outputs = mx.split(each.reshape(*shared.shape[:-1], -1), self.used, axis=-1)
+        return _weighted_sum(outputs, mx.split(weights, self.used, -1), shared)
 
     def _on_kernels(
         self, x: mx.array, ids: mx.array, matrices: list[Matrix], backend: Backend

@@ -6,8 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend import Backend
+from ..cache import Step
 from ..config import Config
 from ..ops.hyper_mix import HyperMix, Streams
+from ..ops.rope import rms
 from .linear import Norm
 
 
@@ -28,6 +30,12 @@ class HyperConnection(nn.Module):
         """The up-to-date streams, the normed input and, except at the head, the next mix."""
         return mix_streams(self, streams, (self.fn, self.base, self.scale), norm, backend)
 
+    def shares(self, values: mx.array, norm: Norm) -> mx.array:
+        """`[batch, tokens, copies]`: the weights that it reads with, which stay inside the op."""
+        copies = values.shape[2]
+        logits = rms(values.flatten(2), None, norm.eps) @ self.fn[:copies].astype(mx.float32).T
+        return mx.sigmoid(self.scale[0] * logits + self.base[:copies]) + self.eps
+
 
 def mix_streams(
     module: nn.Module,
@@ -44,3 +52,26 @@ def mix_streams(
     settings = (module.rounds, module.eps, norm.eps, module.lagged)
     op = HyperMix(dtype, weights[0].dtype, copies, width, *settings, whole)
     return backend.run(op, streams, *weights, norm.weight)
+
+
+def hook_mix(step: Step, sublayer: str, mix: mx.array) -> mx.array:
+    """The hook points in the rows of `Streams.mix`: `write`, `mix` and, if lagged, `read`."""
+    kinds = [f"{sublayer}.{part}" for part in ("write", "mix", "read")]
+    if not step.hooked(*kinds):
+        return mix
+    write, among, read = mx.split(mix, [1, mix.shape[3] + 1], axis=2)
+    rows = [step.hook(kinds[0], write[:, :, 0])[:, :, None], step.hook(kinds[1], among)]
+    if read.size:
+        rows.append(step.hook(kinds[2], read[:, :, 0])[:, :, None])
+    return mx.concatenate(rows, axis=2) if step.edited(*kinds) else mix
+
+
+def hook_streams(step: Step, streams: Streams, connection: HyperConnection, norm: Norm) -> Streams:
+    """The hook point after a layer, where the pending output is written early if it is wanted."""
+    if not step.hooked("streams"):
+        return streams
+    # Any Hyper-Connection can do the write, and it then rounds just as the next layer's would.
+    edited = step.hook("streams", connection(streams, norm, step.backend)[0])
+    if not step.edited("streams"):
+        return streams
+    return Streams.of(edited, streams.shares if connection.lagged else None)

@@ -15,7 +15,7 @@ from ..cache import Cache, LayerCache, Layout
 from ..cache.history import History
 from ..config import Config
 from ..errors import Error
-from ..hooks import Hooks
+from ..hooks import Attached, Hooks
 from ..runner.runner import DECODE_TOKENS, Runner
 from ..runner.token_ids import as_token_ids, in_vocabulary
 
@@ -48,7 +48,16 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.dtype, self.round_trips = config, dtype, round_trips
-        self.backend, self.hooks, self.runner = backend or Backend(), Hooks(), Runner()
+        self.backend, self.attached, self.runner = backend or Backend(), Attached(), Runner()
+
+    @property
+    def hooks(self) -> Hooks:
+        """Any that were assigned, and those of the `with` blocks that are open now."""
+        return self.attached.snapshot()
+
+    @hooks.setter
+    def hooks(self, hooks: Hooks) -> None:
+        self.attached.permanent = hooks
 
     def __call__(self, tokens: mx.array, cache: list[LayerCache] | None = None) -> mx.array:
         """Token ids `[batch, tokens]` -> float32 logits `[batch, tokens, vocabulary]`.

@@ -56,10 +56,7 @@ class DSpark(nn.Module):
 
     def shares(self, streams: Streams, values: mx.array) -> mx.array:
         """Each stream's weight in the head's input, which the fused op does not give."""
-        head, eps = self.mtp[-1].hc_head, self.mtp[-1].norm.eps
-        normed = mx.fast.rms_norm(values.astype(mx.float32).flatten(2), None, eps)
-        logits = normed @ head.fn.astype(mx.float32).T
-        return mx.sigmoid(head.scale * logits + head.base) + head.eps
+        return self.mtp[-1].hc_head.shares(values, self.mtp[-1].norm)
 
     def make_cache(self, model: Model) -> list[LayerCache]:
         layout = model.layout(self.mtp[0])

@@ -36,15 +36,18 @@ class Route(Op):
     def reference(
         self, logits: mx.array, guide: mx.array, ids: mx.array
     ) -> tuple[mx.array, mx.array]:
-        scores = mx.sqrt(mx.logaddexp(logits, 0))
         if self.hashed:
             chosen = guide[ids]
         else:
-            ranked = mx.argsort(mx.stop_gradient(-(scores + guide)), axis=-1)
+            ranked = mx.argsort(mx.stop_gradient(-(_scores(logits) + guide)), axis=-1)
             chosen = ranked[..., : self.used].astype(mx.int32)
         chosen = mx.stop_gradient(chosen)
-        weights = mx.take_along_axis(scores, chosen, axis=-1)
-        return chosen, self.scale * weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
+        return chosen, self.weigh(logits, chosen)
+
+    def weigh(self, logits: mx.array, chosen: mx.array) -> mx.array:
+        """The weights of these experts, however they were chosen."""
+        weights = mx.take_along_axis(_scores(logits), chosen, axis=-1)
+        return self.scale * weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
 
     def kernel(
         self, target: Target, logits: mx.array, guide: mx.array, ids: mx.array
@@ -83,3 +86,7 @@ class Route(Op):
         chosen, weights = result
         spread = mx.zeros((*chosen.shape[:-1], self.experts))
         return [mx.put_along_axis(spread, chosen, weights, axis=-1)]
+
+
+def _scores(logits: mx.array) -> mx.array:
+    return mx.sqrt(mx.logaddexp(logits, 0))

@@ -46,8 +46,10 @@ class Runnable(Protocol):
     round_trips: bool
     training: bool
     backend: Backend
-    hooks: Hooks
     layers: list[Any]
+
+    @property
+    def hooks(self) -> Hooks: ...
 
     def values(self) -> Iterable[Any]: ...
 

@@ -15,6 +15,7 @@ from ..cache.history import History
 from ..hooks import Hooks
 from ..ops.cursor import RING_SLACK
 from ..ops.index_scores import KEY_BLOCK
+from . import gradients
 from .arguments import CacheCheck, tokens_to_reread
 from .graphs import Graphs
 from .overlap import Overlap
@@ -49,7 +50,11 @@ class Runner:
         """As `Model.read`."""
         wire_memory()
         tokens, hooks, kept = tokens.astype(mx.int32), model.hooks, cache is not None
-        if not kept and (model.training or model.backend.target is None):
+        # Kernels have no gradients, so under mx.grad the references run, whatever the backend.
+        transformed = gradients.in_transformation()
+        differentiating = transformed and gradients.has_values(tokens)
+        backend = model.backend.without_kernels() if differentiating else model.backend
+        if not kept and (model.training or backend.target is None):
             step, cache = differentiable_pass(model, tokens, hidden_layers)
             return self._eager(model, step, cache, (History(),) * len(tokens))
         cache = model.make_cache() if cache is None else cache
@@ -59,12 +64,16 @@ class Runner:
         size, chunks = max(1, CHUNK // tokens.shape[0]), []
         for start in range(0, tokens.shape[1], size):
             part = tokens if tokens.shape[1] <= size else tokens[:, start : start + size]
-            deferring = kept and self._policy.defers(model, part, cache, hooks)
+            deferring = kept and not transformed and self._policy.defers(model, part, cache, hooks)
             self._catch_up(model, cache, hooks, hidden_layers, deferring)
-            chunks.append(self._chunk(model, part, cache, hooks, hidden_layers, deferring))
-        if len(chunks) == 1:
-            return chunks[0]
-        return Output(*(mx.concatenate(list(parts), 1) for parts in zip(*chunks, strict=True)))
+            chunks.append(self._chunk(model, backend, part, cache, hooks, hidden_layers, deferring))
+        output = chunks[0]
+        if len(chunks) > 1:
+            output = Output(*(mx.concatenate(list(each), 1) for each in zip(*chunks, strict=True)))
+        if transformed and (model.round_trips or model.backend.target):
+            reason = gradients.WITH_A_CACHE if kept else gradients.ON_KERNELS
+            output = Output(*(gradients.without_gradient(each, reason) for each in output))
+        return output
 
     def catch_up(
         self, model: Runnable, cache: list[LayerCache], hidden_layers: tuple[int, ...]
@@ -78,6 +87,7 @@ class Runner:
     def _chunk(
         self,
         model: Runnable,
+        backend: Backend,
         tokens: mx.array,
         cache: list[LayerCache],
         hooks: Hooks,
@@ -88,7 +98,7 @@ class Runner:
         update = sequence.Update(cache, tokens, hooks.salt)
         work, overlap = update.work, Overlap(cache, update.work)
         inputs = model.host_inputs(tokens, update.before)
-        if self._compiles(model.backend, tokens, hooks) and not deferring:
+        if self._compiles(backend, tokens, hooks) and not deferring:
             # Plain decoding builds the next step while this one runs. A step that verifies drafts,
             # or that needs its tokens on the host, must be waited for, so it is launched in stages.
             launch = overlap.launch if tokens.shape[1] > 1 or inputs else None
@@ -96,7 +106,7 @@ class Runner:
                 model, tokens, update.lengths, work, hooks, hidden_layers, inputs, launch
             )
         else:
-            step = Step.at(model.backend, tokens, work[0].offsets, update.lengths)
+            step = Step.at(backend, tokens, work[0].offsets, update.lengths)
             step.hooks, step.hidden_layers, step.inputs = hooks, hidden_layers, inputs
             step.marks = [m for m in update.marks if update.lengths[m.row] - m.tokens > RING_SLACK]
             if tokens.size >= THROTTLED_FROM:
@@ -115,7 +125,7 @@ class Runner:
         decoding = (
             tokens.shape[1] <= DECODE_TOKENS and tokens.size <= backend.tuning.compiled_tokens
         )
-        return decoding and backend.compiles and not hooks.observers
+        return decoding and backend.compiles and not hooks.eager
 
     def _eager(
         self, model: Runnable, step: Step, cache: list[LayerCache], histories: Sequence[History]
@@ -165,7 +175,7 @@ class Runner:
         tokens = tokens_to_reread(model, history, start, hooks.salt)
         for at in range(0, len(tokens), _REREAD):
             part = mx.array(tokens[None, at : at + _REREAD])
-            self._chunk(model, part, row, hooks, hidden_layers, deferring)
+            self._chunk(model, model.backend, part, row, hooks, hidden_layers, deferring)
             mx.eval([entry.state for entry in row])
 
 
@@ -181,6 +191,6 @@ def differentiable_pass(
     for entry in cache:
         entry.reserve(batch, count, growth=4 * KEY_BLOCK)
     step = Step.at(model.backend.without_kernels(), tokens, [0] * batch, [count] * batch)
-    step.hooks, step.hidden_layers = model.hooks, hidden_layers
+    step.hooks, step.hidden_layers, step.differentiable = model.hooks, hidden_layers, True
     step.inputs = model.host_inputs(tokens, (History(),) * batch)
     return step, cache

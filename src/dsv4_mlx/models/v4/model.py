@@ -1,6 +1,7 @@
 """DeepSeek V4 Flash and Pro: the forward pass, from token ids to logits.
 
 Eager passes, compiled decode steps, pipeline stages and layer-by-layer runs all call `forward`.
+A hook point, such as `step.hook(name, x)`, gives `x` back unless `record` or `edit` wants it.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ import mlx.nn as nn
 
 from ...cache import LayerCache, Step
 from ...config import Config, LayerPlan
+from ...hooks import BEFORE_LAYERS
 from ...layers.attention import Attention
 from ...layers.experts import MoE
-from ...layers.hyper import HyperConnection
+from ...layers.hyper import HyperConnection, hook_mix, hook_streams
 from ...layers.linear import Norm, look_up, project
 from ...ops.hyper_mix import Streams
 from ...runner.protocol import Carry
@@ -49,6 +51,7 @@ class DeepseekV4(Model):
         To run only a part, pass the `carry` of the part before, the `layers` to run, and whether
         the `head` follows them.
         """
+        step.layer = BEFORE_LAYERS
         streams, hidden, _ = Carry(self.embed_tokens(step)) if carry is None else carry
 
         for index in range(len(self.layers)) if layers is None else layers:
@@ -66,7 +69,7 @@ class DeepseekV4(Model):
 
     def embed_tokens(self, step: Step) -> Streams:
         """Each of the residual streams starts as a copy of the token's embedding."""
-        x = look_up(self.embed, step.tokens, self.dtype)
+        x = step.hook("embed", look_up(self.embed, step.tokens, self.dtype))
         return Streams.of(mx.repeat(x[:, :, None], self.config.hc_mult, axis=2))
 
 
@@ -95,7 +98,7 @@ class Block(nn.Module):
 
     def __call__(self, streams: Streams, step: Step, cache: LayerCache) -> Streams:
         values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
-        return self.sublayers(values, x, mix, step, cache)
+        return self.sublayers(values, step.hook("attn.input", x), mix, step, cache)
 
     def sublayers(
         self, values: mx.array, x: mx.array, mix: mx.array, step: Step, cache: LayerCache
@@ -103,9 +106,9 @@ class Block(nn.Module):
         """The layer after its first Hyper-Connection, which gave these three."""
         streams = self._pending("attn", values, self.attn(x, step, cache), mix, step)
         values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
-        streams = self._pending("ffn", values, self.ffn(x, step), mix, step)
-        step.show("streams", streams.written)
-        return streams
+        output = self.ffn(step.hook("ffn.input", x), step)
+        streams = self._pending("ffn", values, output, mix, step)
+        return hook_streams(step, streams, self.hc_ffn, self.ffn_norm)
 
     def _pending(
         self, name: str, values: mx.array, output: mx.array, mix: mx.array, step: Step
@@ -113,11 +116,7 @@ class Block(nn.Module):
         """The streams, with a sublayer's output waiting to be written into them."""
         if self.sharding_group is not None:
             output = mx.distributed.all_sum(output, group=self.sharding_group)
-        streams = Streams(values, step.hook(f"{name}.output", output), mix)
-        step.show(f"{name}.write", lambda: mix[:, :, 0])
-        step.show(f"{name}.mix", lambda: mix[:, :, 1 : values.shape[2] + 1])
-        step.show(f"{name}.read", lambda: streams.shares)
-        return streams
+        return Streams(values, step.hook(f"{name}.output", output), hook_mix(step, name, mix))
 
     def unfreeze(self, **options: Any) -> Block:
         """What only chooses experts stays frozen: an optimiser would turn their ids into floats."""

@@ -84,7 +84,11 @@ class SharedIndexer(nn.Module):
             scores = run(score, q[:, at], weights[:, at], step.shared["keys"], cursor, count, *only)
             if step.hooked("attn.index_scores"):
                 by_row = _by_row(scores, only[0], self.block, visible) if only else scores
-                step.hook("attn.index_scores", by_row[..., :visible])
+                edited = step.hook("attn.index_scores", by_row[..., :visible])
+                if step.edited("attn.index_scores"):
+                    edited = mx.concatenate([edited, by_row[..., visible:]], axis=-1)
+                    places = _places(scores, only[0], self.block, visible) if only else None
+                    scores = edited if places is None else _by_place(edited, places, visible)
             best = run(TopK(self.topk), scores)
             indices.append(rows_at(only[0], self.block, best) if only else best)
             if shortlists:
@@ -97,10 +101,19 @@ class SharedIndexer(nn.Module):
 
 def _by_row(scores: mx.array, blocks: mx.array, size: int, count: int) -> mx.array:
     """The candidates' scores, placed among all `count` rows. The others were never scored."""
-    rows = rows_at(blocks, size, mx.broadcast_to(mx.arange(scores.shape[-1]), scores.shape))
-    rows = mx.where((rows >= 0) & (rows < count), rows, count)
     unscored = mx.full((*scores.shape[:2], count + 1), -mx.inf)
-    return mx.put_along_axis(unscored, rows, scores, axis=-1)
+    return mx.put_along_axis(unscored, _places(scores, blocks, size, count), scores, axis=-1)
+
+
+def _by_place(by_row: mx.array, places: mx.array, count: int) -> mx.array:
+    """The inverse of `_by_row`."""
+    return mx.where(places < count, mx.take_along_axis(by_row, places, axis=-1), -mx.inf)
+
+
+def _places(scores: mx.array, blocks: mx.array, size: int, count: int) -> mx.array:
+    """The row that each candidate's score is for, or `count` if there is none."""
+    rows = rows_at(blocks, size, mx.broadcast_to(mx.arange(scores.shape[-1]), scores.shape))
+    return mx.stop_gradient(mx.where((rows >= 0) & (rows < count), rows, count))
 
 
 class SharedAttention(AttentionCore):
@@ -112,15 +125,17 @@ class SharedAttention(AttentionCore):
     def make_rows(self, x: mx.array, step: Step, cache: LayerCache) -> None:
         """Append the rows and the keys that this layer makes, if any. It precedes the call."""
         compressor, indexer, layout = self.compressor, self.indexer, cache.layout
-        if compressor and indexer and (latent := compressor(x, step, cache)).size:
-            (keys,) = project(step.backend, latent, [indexer.wk], norm=compressor.norm)
-            cos_sin = step.group_cos_sin(self.rope, layout.ratio)
-            for name, new, norm in (
-                ("rows", latent, compressor.norm),
-                ("keys", keys, indexer.k_norm),
-            ):
-                op = PackRows(layout.buffers[name], layout.eps)
-                cache.append(step, name, step.backend.run(op, new, norm.weight, cos_sin))
+        if not (compressor and indexer):
+            return
+        if not (latent := compressor(x, step, cache)).size:
+            step.show("attn.rows", lambda: latent)
+            return
+        (keys,) = project(step.backend, latent, [indexer.wk], norm=compressor.norm)
+        cos_sin = step.group_cos_sin(self.rope, layout.ratio)
+        for name, new, norm in (("rows", latent, compressor.norm), ("keys", keys, indexer.k_norm)):
+            op = PackRows(layout.buffers[name], layout.eps)
+            new = step.backend.run(op, new, norm.weight, cos_sin)
+            cache.append(step, name, views.hook_rows(step, op.rows, new) if name == "rows" else new)
 
     def __call__(self, x: mx.array, step: Step, cache: LayerCache) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
@@ -138,5 +153,4 @@ class SharedAttention(AttentionCore):
         rows = indices = None
         if cache.layout.ratio:
             rows, indices = shared["rows"], step.hook("attn.selected", shared["indices"])
-        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
-        return self.output(heads, step)
+        return self.attend(q, window, rows, indices, step, cache)

@@ -42,6 +42,7 @@ class LaggedBlock(Block):
             values = self.engram(streams.written(), rows, step)
             streams = Streams.of(values, streams.shares)
         values, x, mix = self.hc_attn(streams, self.attn_norm, step.backend)
+        x = step.hook("attn.input", x)
         self.attn.make_rows(x, step, cache)
         return values, x, mix
 

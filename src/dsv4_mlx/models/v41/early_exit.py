@@ -52,7 +52,7 @@ class EarlyExit(PrefillPolicy):
         if batch > 1 or count <= max(model.config.sliding_window, RING_SLACK):
             return False
         padded = first.unpadded is not None and first.unpadded[0] < count
-        return not (padded or hooks.observers or model.training or model.early_exit == "off")
+        return not (padded or hooks.eager or model.training or model.early_exit == "off")
 
     def prefill(
         self, model: Any, step: Step, cache: list[LayerCache], after: History

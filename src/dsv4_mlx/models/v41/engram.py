@@ -37,4 +37,8 @@ class Engram(nn.Module):
         visual = step.inputs.get("visual")
         added, gates = step.backend.run(op, values, kv, self.q_weight, self.k_weight, visual)
         step.show("engram.gates", lambda: gates)
+        if step.hooked("engram.output"):
+            output = added.astype(mx.float32) - values
+            if (edited := step.hook("engram.output", output)) is not output:
+                return (added + (edited - output)).astype(values.dtype)
         return added

@@ -58,6 +58,7 @@ class DeepseekV41(DeepseekV4):
         x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult
         if "embedded" in step.inputs:
             x = mx.where(step.inputs["visual"][..., None], step.inputs["embedded"], x)
+        x = step.hook("embed", x)
         # No sublayer comes before the first to derive its read weights, so it reads stream 0.
         shares = (mx.arange(copies) == 0).astype(mx.float32)
         return Streams.of(mx.repeat(x[:, :, None], copies, axis=2), shares)
