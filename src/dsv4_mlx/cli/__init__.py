@@ -17,6 +17,7 @@ from ..errors import Error
 COMMANDS = {
     "generate": "continue a prompt",
     "chat": "talk with a model",
+    "agent": "let a model read, edit and test the code in the current folder",
     "serve": "answer OpenAI's and Anthropic's APIs, for coding agents and other clients",
     "models": "list checkpoints to download, and which suit this machine",
     "info": "describe a checkpoint and whether it fits, without reading its weights",

@@ -20,7 +20,11 @@ def console() -> Console:
 
 
 def note(text: str) -> None:
-    print(text.translate(_PRINTABLE), file=sys.stderr)
+    print(printable(text), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    return text.translate(_PRINTABLE)
 
 
 def spelled_out(line: str) -> str:
@@ -34,9 +38,9 @@ def stream(text: str, reasoning: bool) -> None:
     """Print a part of a reply: the answer to stdout, and reasoning, dimmed, to stderr."""
     file = sys.stderr if reasoning else sys.stdout
     if file.isatty() and reasoning:
-        console().print(Text(text.translate(_PRINTABLE), "dim"), end="", soft_wrap=True)
+        console().print(Text(printable(text), "dim"), end="", soft_wrap=True)
     else:
-        print(text.translate(_PRINTABLE) if file.isatty() else text, end="", file=file, flush=True)
+        print(printable(text) if file.isatty() else text, end="", file=file, flush=True)
 
 
 @contextlib.contextmanager
