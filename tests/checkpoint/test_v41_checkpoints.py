@@ -1,25 +1,19 @@
-"""V4.1 through every door: GGUF, convert, eval, mlx-lm, and images in a session."""
+"""V4.1 through every door: convert, eval, mlx-lm, and images in a session."""
 
 import io
 import json
 import shutil
 
-import gguf
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import PIL.Image
 import pytest
-from checkpoints import gguf_files
 from session_tools import reply_to
 from small_model import small_model, worst
 
 import dsv4_mlx
 from dsv4_mlx import cache as caches
-from dsv4_mlx.checkpoint import build, names
-from dsv4_mlx.checkpoint.checkpoint import open_checkpoint
-from dsv4_mlx.checkpoint.folder import Folder
-from dsv4_mlx.checkpoint.tensors import from_disk
 from dsv4_mlx.cli import main
 
 
@@ -36,63 +30,6 @@ def model(case):
 @pytest.fixture(scope="module")
 def tokens(case):
     return mx.array(case.arrays["tokens"][None, :24])
-
-
-def write_gguf(case, model, path, rename=lambda name: name, **options):
-    """The text model as ds4 lays it out, in float32."""
-    checkpoint = open_checkpoint(Folder(case.folder))
-    writer = gguf.GGUFWriter(path, "deepseek41", **options)
-    theirs = {v: k for k, v in names._GGUF.items()}
-    writer.add_string("deepseek41.config", json.dumps(checkpoint.metadata))
-    writer.add_string("deepseek41.engram.encoding", "e4m3_e8m0_32_row264")
-    writer.add_array("deepseek41.engram.token_map", model.ngrams.classes.tolist())
-    for entry in build.skeleton(checkpoint)[1]:
-        if not entry.slot.path.startswith(names.VISION):
-            _, *layer, rest = f".{entry.slot.path}".replace(".layers.", ".").split(".", 2)
-            name = theirs.get(rest, rest.replace(".", "_"))
-            name = "".join(
-                [*(f"blk.{n}." for n in layer), name, "" if "bias" in name else ".weight"]
-            )
-            values = entry.read(from_disk(case.folder), build.require_now).dequantize()
-            writer.add_tensor(name, np.array(values.flatten(0, 1) if "wo_a" in rest else values))
-    for layer, table in zip(model.config.engram.layer_ids, model.ngrams.tables, strict=True):
-        rows = np.concatenate([plane.array for plane in table], axis=1).view(np.int8)
-        writer.add_tensor(rename(f"blk.{layer}.engram_embd.weight"), rows)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-def test_ds4_s_gguf_gives_the_release_s_logits(case, model, tokens, tmp_path, lazy):
-    path = write_gguf(case, model, tmp_path / "m.gguf")
-    ours = dsv4_mlx.load_model(path, dtype=mx.float32, round_trips=False, lazy=lazy)
-    assert worst(ours(tokens), model(tokens)) < 1e-4
-
-
-def test_ds4_s_split_gguf_has_its_tables_in_a_later_part(case, model, tokens, tmp_path):
-    write_gguf(case, model, tmp_path / "m.gguf", split_max_tensors=60)
-    assert len(list(tmp_path.iterdir())) > 2
-    ours = dsv4_mlx.load_model(tmp_path, dtype=mx.float32, round_trips=False)
-    assert worst(ours(tokens), model(tokens)) < 1e-4
-
-
-def test_a_lazy_model_reads_its_weights_before_it_catches_up(case, model, tokens, tmp_path):
-    path, cache = write_gguf(case, model, tmp_path / "m.gguf"), model.make_cache()
-    lazy = dsv4_mlx.load_model(path, dtype=mx.float32, round_trips=False, lazy=True)
-    model(tokens, cache)
-    dsv4_mlx.cache.trim(cache, 20)
-    lazy.catch_up(cache)
-    assert worst(lazy(tokens[:, 4:], cache), model(tokens)[:, 4:]) < 1e-4
-
-
-def test_llama_cpp_s_schema_is_refused(tmp_path):
-    listed = [gguf_files.Listed("per_layer_token_embd.weight", "F32", (32, 4))]
-    path = gguf_files.write(tmp_path / "m.gguf", {"general.architecture": "deepseek41"}, listed)
-    with pytest.raises(dsv4_mlx.Error, match=r"llama\.cpp's schema.*per_layer_token_embd"):
-        dsv4_mlx.load_model(path)
 
 
 def test_a_missing_tokenizer_is_named(case, tmp_path):

@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..config import Config
+from ..config.v41 import Config41
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter, draft_plan
@@ -31,6 +32,7 @@ from .tensors import Tensor
 
 _CONTEXT = 32768
 """A drafter is loaded only if it leaves room for a cache of this many tokens."""
+_EXPERT_KEYS = ("dspark_n_routed_experts", "dspark_num_experts_per_tok")
 _MAX_BLOCK = 16
 _MAX_RANK = 1 << 14
 
@@ -130,6 +132,10 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
 def _dspark(metadata: Mapping[str, Any], config: Config, stages: int) -> DSpark:
     kind = variant_for(config).dspark
     metadata = {**metadata, **(metadata.get("text_config") or {})}
+    if isinstance(config, Config41):
+        # A model from llama.cpp has no keys for a drafter, so these are taken from the drafter.
+        own = {key: metadata[key] for key in _EXPERT_KEYS if type(metadata.get(key)) is int}
+        config = replace(config, **own)
     return kind(config, _settings(metadata, config, first=kind.reads_below), stages)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from ..config import Config
@@ -25,6 +26,9 @@ Tables = Sequence[Sequence[Tensor]]
 """For each Engram layer, its codes, scales and any biases, or one tensor whose rows hold all."""
 
 GGUF_KEYS = "deepseek41.engram."
+# The hash's constants, under ds4's key and llama.cpp's.
+_PRIMES = f"{GGUF_KEYS}primes", "deepseek41.ple.head_vocab_sizes"
+_MULTIPLIERS = f"{GGUF_KEYS}multipliers", "deepseek41.ple.layer_multipliers"
 _BYTES = ("F8_E4M3", "F8_E8M0", "U8", "I8")
 _PLANES = ("weight", "scale", "scales", "biases")
 
@@ -56,7 +60,7 @@ def take_tables(groups: Groups, config: Config, label: str) -> Tables:
             raise Error(
                 f"{label} has {found}, which is no supported form of {rows:,} rows "
                 f"(engram_num_embeddings) of {engram.head_dim} values (engram_head_dim). Use a "
-                "checkpoint whose Engram tables are in DeepSeek's FP8, or in one of MLX's formats."
+                "checkpoint whose Engram tables are in DeepSeek's FP8, or an MLX or GGUF format."
             )
     head_sizes(engram)
     return tables
@@ -79,6 +83,8 @@ def _coding(table: Sequence[Tensor], rows: int, engram: EngramConfig) -> RowCodi
         matrix = recognise(members, (rows, engram.head_dim)).read(blank, lambda *_: None)
     except (Error, ShapeMismatch):
         return None
+    if table[0].type in GGUF_FORMATS and len(table) == 1:
+        return RowCoding(matrix.format, ((mx.uint8, table[0].nbytes // rows),), blocks=True)
     planes = tuple((plane.dtype, plane.nbytes // rows) for plane in matrix.planes)
     unchanged = table[0].type not in GGUF_FORMATS and len(planes) == len(table)
     return RowCoding(matrix.format, planes) if unchanged else None
@@ -91,15 +97,17 @@ def open_ngrams(
     if (engram := engram_of(config)) is None:
         return None
     planes = [[_mapped(folder, tensor) for tensor in table] for table in tables]
-    if f"{GGUF_KEYS}encoding" not in metadata:
+    codings = [coding for t in tables if (coding := _coding(t, t[0].shape[0], engram))]
+    if "general.architecture" not in metadata:
         classify = partial(_from_tokenizer, folder, config.vocab_size, engram)
-        codings = [_coding(table, table[0].shape[0], engram) for table in tables]
-        return NGrams(engram, classify, planes, [coding for coding in codings if coding])
+        return NGrams(engram, classify, planes, codings)
     label, classes = folder.label(tables[0][0].file), metadata.get(f"{GGUF_KEYS}token_map")
-    ngrams = NGrams(engram, partial(_from_gguf, classes, label, config.vocab_size, engram), planes)
-    for key, ours in {"primes": ngrams.primes, "multipliers": ngrams.multipliers}.items():
-        if metadata.get(GGUF_KEYS + key, ours.ravel().tolist()) != ours.ravel().tolist():
-            raise damaged(label, f"{GGUF_KEYS}{key} does not follow from its config")
+    classify = partial(_from_gguf, classes, label, config.vocab_size, engram)
+    ngrams = NGrams(engram, classify, planes, codings)
+    for keys, ours in {_PRIMES: ngrams.primes, _MULTIPLIERS: ngrams.multipliers}.items():
+        for key in keys:
+            if key in metadata and metadata[key] != ours.ravel().tolist():
+                raise damaged(label, f"{key} does not follow from its config")
     return ngrams
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from ..config import ROPE_DIMS, Config
 from ..config.v4 import Yarn
 from ..errors import Error
-from .engram import GGUF_KEYS
+from . import llama_cpp
+from .engram import GGUF_KEYS, engram_of
 from .extras import readable_config
 from .folder import Folder, halves_of, parse_json, parts_of
 from .gguf_file import Header, read_header
@@ -85,7 +86,11 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], Config, list[Tensor
     else:
         _check_parts(headers)
     first = headers[0]
-    config = _config_41(first) if _CONFIG_41 in first.metadata else _config(first, tensors)
+    # ds4 and llama.cpp both write `deepseek41`, with different keys and Engram tensors.
+    if _CONFIG_41 in first.metadata:
+        config = _embedded_config(first)
+    elif engram := engram_of(config := _config(first, tensors)):
+        tensors = llama_cpp.with_tables(tensors, engram, first.label)
     return first.metadata, _as_pruned(config, tensors), tensors
 
 
@@ -110,9 +115,8 @@ def _check_architecture(headers: list[Header]) -> None:
             "supported. Give the main model's file, which runs on text without it. For images, "
             "use V4.1 from safetensors."
         )
-    if found == ARCHITECTURE_41:
-        _check_schema_41(headers)
-    elif found != ARCHITECTURE and not (found is None and first.metadata.get("split.no")):
+    later_part = found is None and first.metadata.get("split.no")
+    if found not in (ARCHITECTURE, ARCHITECTURE_41) and not later_part:
         raise Error(
             f"{first.label} has architecture {found!r:.60}, not {ARCHITECTURE!r} or "
             f"{ARCHITECTURE_41!r}. Give a GGUF of DeepSeek V4 Flash, V4 Pro or V4.1 Flash."
@@ -124,24 +128,6 @@ def _check_architecture(headers: list[Header]) -> None:
                 "(attn_kv_latent) and types (id 42, F8_E4M3_B128), and is not supported. "
                 "Use a GGUF made for ds4 or for mainline llama.cpp."
             )
-
-
-def _check_schema_41(headers: list[Header]) -> None:
-    """ds4 and llama.cpp both write `deepseek41`, with different keys and tensors. We read ds4's."""
-    first, advice = headers[0], "Use a V4.1 GGUF made for ds4, or DeepSeek's release."
-    names = [tensor.name for header in headers for tensor in header.listed]
-    signs = [name for name in names if "per_layer_token_embd" in name or "engram_gate" in name][:1]
-    if signs or not isinstance(first.metadata.get(_CONFIG_41), str):
-        raise Error(
-            f"{first.label} has llama.cpp's schema for {ARCHITECTURE_41}, not ds4's (it "
-            f"{f'holds {signs[0]}' if signs else f'lacks {_CONFIG_41}'}), which is not supported. "
-            + advice
-        )
-    if (encoding := first.metadata.get(f"{GGUF_KEYS}encoding")) != _ENGRAM_ENCODING:
-        raise Error(
-            f"{first.label} has {GGUF_KEYS}encoding = {encoding!r:.40}, and only "
-            f"{_ENGRAM_ENCODING!r} is supported. {advice}"
-        )
 
 
 def _check_parts(headers: list[Header]) -> None:
@@ -161,13 +147,20 @@ def _check_parts(headers: list[Header]) -> None:
         )
 
 
-def _config_41(header: Header) -> Config:
+def _embedded_config(header: Header) -> Config:
+    """ds4 keeps the whole of V4.1's config.json under one key."""
+    if (encoding := header.metadata.get(f"{GGUF_KEYS}encoding")) != _ENGRAM_ENCODING:
+        raise Error(
+            f"{header.label} has {GGUF_KEYS}encoding = {encoding!r:.40}, and only "
+            f"{_ENGRAM_ENCODING!r} is supported. Use a V4.1 checkpoint from `dsv4 models`."
+        )
     values = parse_json(str(header.metadata[_CONFIG_41]).encode(), f"The config in {header.label}")
     return readable_config(values, header.label)
 
 
 def _config(header: Header, tensors: list[Tensor]) -> Config:
-    prefix = f"{ARCHITECTURE}."
+    architecture = header.metadata.get("general.architecture", ARCHITECTURE)
+    prefix, is_41 = f"{architecture}.", architecture == ARCHITECTURE_41
     own = {k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)}
 
     def refusal(problem: str) -> Error:
@@ -176,12 +169,17 @@ def _config(header: Header, tensors: list[Tensor]) -> Config:
     def picked(keys: dict[str, str]) -> dict[str, Any]:
         return {ours: _as_decimal(own[theirs]) for ours, theirs in keys.items() if theirs in own}
 
-    if missing := [prefix + key for key in _REQUIRED.values() if key not in own]:
-        raise refusal(f"lacks {', '.join(missing)}")
+    required = [*_REQUIRED.values(), *(llama_cpp.required_keys(tensors) if is_41 else ())]
+    if missing := ", ".join(prefix + key for key in required if key not in own):
+        # Forks of llama.cpp had V4.1 first, each with keys of its own.
+        other = f"has a schema for {architecture} that is not supported: it " * is_41
+        raise refusal(f"{other}lacks {missing}")
     for key, wanted in (_FIXED | {"attention.value_length": own["attention.key_length"]}).items():
         if own.get(key, wanted) != wanted:
             raise refusal(f"has {prefix}{key} = {own[key]!r:.40}, not {wanted!r:.40}")
     values = picked(_REQUIRED | _OPTIONAL)
+    if is_41:
+        values |= llama_cpp.config_values(own, header.label)
     if isinstance(counts := values["n_routed_experts"], list) and counts:
         values["n_routed_experts"] = max(counts)  # One for each layer.
     if own.get("rope.scaling.type", "none") != "none":

@@ -15,13 +15,15 @@ from ..config import Config
 from ..config.v41 import Config41
 from ..errors import Error
 from ..formats.matrix import Matrix
-from .names import FUSED, place_of
+from .names import FUSED, GAINS, place_of
 from .slots import Slot
-from .stored import Members, Require, ShapeMismatch, Stored, recognise
+from .stored import Members, Ones, Require, ShapeMismatch, Stored, recognise
 from .tensors import Reader, Tensor, blank
 
 Groups = dict[str, dict[str, dict[int | None, Tensor]]]
 """Tensors by parameter path, then plane (`weight`, `scales`...), then index in a stack or None."""
+
+_JOINT = {"w1": FUSED, "w3": FUSED, "q_weight": GAINS, "k_weight": GAINS}
 
 # The first pattern that a path matches gives the config keys that decide its shape.
 _SHAPE_KEYS = {
@@ -140,15 +142,17 @@ def members_of(planes: dict[str, dict[int | None, Tensor]], count: int) -> Membe
 
 
 def _source(path: str, groups: Groups) -> str:
-    fused = path[:-2] + FUSED
-    return fused if path not in groups and path[-2:] in ("w1", "w3") and fused in groups else path
+    """The path of the tensors that fill a slot. Some writers store two parameters as one."""
+    owner, _, key = path.rpartition(".")
+    joint = f"{owner}.{_JOINT.get(key, key)}"
+    return joint if path not in groups and joint in groups else path
 
 
 def _entry(slot: Slot, source: str, groups: Groups, config: Config) -> Entry:
     shape, half = slot.shape, None
     if config.experts_by_layer and slot.path.startswith("layers."):
         config = config.of_layer(int(slot.path.split(".")[1]))
-    if source != slot.path:
+    if source.endswith(FUSED):
         shape, half = (*shape[:-2], 2 * shape[-2], shape[-1]), int(slot.key == "w3")
     try:
         stored = recognise(members_of(groups[source], shape[0]), shape)
@@ -168,6 +172,8 @@ def _entry(slot: Slot, source: str, groups: Groups, config: Config) -> Entry:
             f"{stored.name} has type {kind}, but must hold {wanted}. "
             "Convert the checkpoint again, leaving that tensor's type alone."
         )
+    if source.endswith(GAINS) and slot.key == "k_weight":
+        stored = Ones(stored.members, shape, stored.format)
     return Entry(slot, stored, config, half)
 
 

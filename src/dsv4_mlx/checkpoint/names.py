@@ -9,6 +9,9 @@ from typing import NamedTuple
 FUSED = "gate_up_proj"
 """transformers keeps each expert's w1 and w3 in one matrix of this name."""
 
+GAINS = "gains"
+"""llama.cpp keeps only the product of Engram's q_weight and k_weight, which gets this name."""
+
 VISION = ("vision.", "aligner.", "image_")
 """The path prefixes of a vision tower's parameters."""
 
@@ -38,6 +41,7 @@ _GGUF = {
     "engram_kv": "engram.wkv",
     "engram_q_norm": "engram.q_weight",
     "engram_k_norm": "engram.k_weight",
+    "engram_gate": f"engram.{GAINS}",
     "exp_probs_b_vl.bias": "ffn.gate.bias_vl",
     "ffn_gate_inp": "ffn.gate",
     "exp_probs_b.bias": "ffn.gate.bias",

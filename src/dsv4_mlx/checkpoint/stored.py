@@ -78,6 +78,14 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Ones(Stored):
+    """A factor that the writer multiplied into another parameter, whose tensors these are."""
+
+    def read(self, read: Reader, require: Require) -> Matrix:
+        return Matrix(Dense(mx.float32), (mx.ones(self.shape),))
+
+
+@dataclass(frozen=True)
 class _Tiled(Stored):
     """DeepSeek's FP8 and FP4, with one power-of-two scale per tile.
 

@@ -83,6 +83,8 @@ class RowCoding:
     format: WeightFormat
     planes: tuple[tuple[mx.Dtype, int], ...]
     """The type of each of the format's planes, and its bytes in a row."""
+    blocks: bool = False
+    """Whether a row is GGUF blocks, as one plane of bytes."""
 
     @classmethod
     def released(cls, config: EngramConfig) -> RowCoding:
@@ -94,6 +96,8 @@ class RowCoding:
         kinds, widths = zip(*self.planes, strict=True)
         parts = mx.split(rows, list(accumulate(widths[:-1])), axis=-1) if widths[1:] else [rows]
         planes = tuple(part.flatten(2).view(kind) for part, kind in zip(parts, kinds, strict=True))
+        if self.blocks:
+            planes = self.format.from_gguf(planes[0])
         if isinstance(self.format, Microscaled):
             # These values are exact in either type, so this saves a cast.
             return mx.dequantize(planes[0], planes[1], **self.format.quantization, dtype=dtype)
