@@ -37,9 +37,9 @@ class LoggingRunner(Runner):
         super().__init__()
         self._log = log
 
-    def _chunk(self, model, tokens, cache, *args):
+    def _chunk(self, model, backend, tokens, cache, *args):
         self._log(cache[0].offset, tokens.shape[1])
-        return super()._chunk(model, tokens, cache, *args)
+        return super()._chunk(model, backend, tokens, cache, *args)
 
 
 class ScriptedModelSession(Session):
