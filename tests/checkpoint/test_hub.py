@@ -16,6 +16,8 @@ import dsv4_mlx
 from dsv4_mlx import Error
 from dsv4_mlx.checkpoint import catalogue
 from dsv4_mlx.checkpoint import hub as our_hub
+from dsv4_mlx.checkpoint.folder import parts_of
+from dsv4_mlx.checkpoint.sources import locate
 from dsv4_mlx.cli import main
 
 COMMIT = "c" * 40
@@ -268,3 +270,51 @@ def test_a_short_name_brings_its_drafter_when_something_drafts(fake, tmp_path, m
     monkeypatch.chdir(tmp_path)
     (tmp_path / "flash-4bit").symlink_to(release)
     assert dsv4_mlx.load_model("flash-4bit").mtp
+
+
+DS4 = "antirez/deepseek-v4-gguf:DeepSeek-V4-"
+DS4_41 = "antirez/deepseek-v4.1-flash-gguf:DeepSeek-V4.1-Flash-"
+Q8, F16 = "AProjQ8-SExpQ8-OutQ8", "F16HC-F16Compressor-F16Indexer-Q8Attn-Q8Shared-Q8Out"
+# The files' names in ds4's download script, by short name or by a part that picks each out.
+PUBLISHED = {
+    "flash-q2": f"{DS4}Flash-IQ2XXS-w2Q2K-{Q8}-chat-v2-imatrix-0731.gguf",
+    "flash-q2-q4": f"{DS4}Flash-Layers37-42Q4KExperts-OtherExpertLayersIQ2XXSGateUp-Q2KDown-{Q8}"
+    "-chat-v2-imatrix-fixed-0731.gguf",
+    "flash-mxfp4": f"{DS4}Flash-MXFP4Experts-{F16}-chat-v2-mxfp4-0731.gguf",
+    "pro-q2": f"{DS4}Pro-IQ2XXS-w2Q2K-{Q8}-Instruct-imatrix-0813.gguf",
+    f"{DS4}Flash-Q4KExperts*0731*": f"{DS4}Flash-Q4KExperts-{F16}-chat-v2-imatrix-0731.gguf",
+    f"{DS4}Flash-Vision-Exp-IQ2XXS": f"{DS4}Flash-Vision-Exp-IQ2XXS-w2Q2K-{Q8}.gguf",
+}
+
+
+def test_ds4_s_published_files_load_by_name_with_0731_s_chat_format(fake, tmp_path):
+    spec = json.loads((fake.root / "org" / "release" / "tokenizer.json").read_bytes())
+    (metadata, tensors), fake.root = gguf_files.small(), tmp_path
+    (tmp_path / DS4.partition(":")[0]).mkdir(parents=True)
+    stand_in = gguf_files.write(tmp_path / "m", metadata | gguf_files.tokenizer_keys(spec), tensors)
+    for source in PUBLISHED.values():
+        (tmp_path / source.replace(":", "/")).symlink_to(stand_in)
+    for name, source in PUBLISHED.items():
+        assert locate(name).gguf == source.partition(":")[2]
+        assert dsv4_mlx.load(name, lazy=True)[1].chat_template.release.name == "v4-0731"
+
+
+def test_the_other_published_ggufs_are_found_among_their_neighbours(fake, tmp_path):
+    unsloth, stem = "unsloth/DeepSeek-V4.1-Flash-1017-GGUF:", "DeepSeek-V4.1-Flash-1017-UD"
+    wanted = {
+        "v41-q2": f"{DS4_41}1017-IQ2_XXS-Q2_K-imatrix.gguf",
+        f"{DS4_41}1017-MXFP4": f"{DS4_41}1017-MXFP4-experts-00001-of-00009.gguf",
+        f"{DS4}Pro-Q4K": f"{DS4}Pro-Q4K-Layers00-30.gguf",
+        f"{unsloth}UD-IQ1_M": f"{unsloth}UD-IQ1_M/{stem}-IQ1_M-00001-of-00005.gguf",
+        f"{unsloth}UD-IQ2_XXS": f"{unsloth}UD-IQ2_XXS/{stem}-IQ2_XXS-00001-of-00006.gguf",
+    }
+    others = [f"{DS4_41}{name}" for name in ("Q4.gguf.part1", "Q4.gguf.part2", "Vision.gguf")]
+    fake.root = tmp_path
+    for source in [*wanted.values(), *others, f"{unsloth}mmproj-BF16.gguf"]:
+        for part in parts_of(source.replace(":", "/")):
+            (tmp_path / part).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / part).touch()
+    for name, source in wanted.items():
+        assert locate(name).gguf == source.partition(":")[2]
+    with pytest.raises(Error, match="joined first"):
+        locate(f"{DS4_41}Q4.gguf")

@@ -101,6 +101,28 @@ def test_an_omlx_pack_with_affine_engram_tables(v41, tmp_path, bits, group):
     assert not np.allclose(want, v41.logits, atol=0.01)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_oq_pack_with_a_format_for_each_module_and_no_drafter(v41, tmp_path):
+    (packed, fp8), plain = packs.affine_tables(v41.tensors, 3, 32), []
+    held = {name: t for name, t in v41.tensors.items() if not name.startswith("mtp.")}
+    kept = {name: t for name, t in held.items() if ".experts." not in name}
+    stacks = packs.as_mlx({name: t for name, t in held.items() if name not in kept})
+    for number, stem in enumerate(name[:-6] for name in stacks if name.endswith("weight")):
+        codes, scales = (mx.array(stacks[stem + plane].data) for plane in ("weight", "scales"))
+        bits = (2, 3, 4, 6, 8)[number % 5]
+        planes = mx.quantize(mx.dequantize(codes, scales, mode="mxfp4"), bits=bits)
+        packed += map(tiny.tensor_of, (stem + p for p in ("weight", "scales", "biases")), planes)
+        wide = (plane.astype(mx.float32) for plane in planes[1:])
+        plain.append(tiny.tensor_of(stem + "weight", mx.dequantize(planes[0], *wide, bits=bits)))
+    twin = packs.write(tmp_path / "twin", v41.folder, [*(kept | fp8).values(), *plain])
+    pack = packs.omlx(tmp_path / "pack", v41.folder, kept, packed)
+    text = json.loads((pack / "config.json").read_text())["text_config"]
+    text |= {"num_nextn_predict_layers": 0, "dspark_block_size": 0, "dspark_target_layer_ids": []}
+    tiny.edit_json(pack / "config.json", text_config=text)
+    ours, widened = (dsv4_mlx.load_model(path, round_trips=False) for path in (pack, twin))
+    assert worst(logits(ours), logits(widened)) < 1e-4 and drafters.own(ours) is None
+
+
 def test_mlx_vlm_s_v41_has_its_tables_in_mxfp8(v41, tmp_path):
     rules = [(r"^embed\.", "embed_tokens."), (r"^(?!vision|aligner|image_)", "language_model.")]
     rules += [(r"(?<=experts)" + a, b) for a, b in MLX_NAMES[:3]] + [MLX_NAMES[3]]
