@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from ..errors import CacheWarning, Error
+from ..hooks import TRANSIENT
 from ..ops.cursor import RING_SLACK
 from ..progress import amount
 from . import cache_file
@@ -77,6 +78,8 @@ class DiskCache:
         tokens, salt = prefix_key.tokens, prefix_key.salts[-1][1]
         if not prefix_key.reach(tokens, salt):
             return  # It is empty, or the steering changed on the way.
+        if salt.startswith(TRANSIENT):
+            return  # It was read under an edit, and nothing after that block could use it.
         ours = {path: o for path, (o, made_by) in self._entries().items() if made_by == fingerprint}
         slack = len(tokens) // _STALE_SHARE if sequence.nbytes > _LARGE else 0
         wanted = [tokens, tokens[: mark.length]] if mark else [tokens]

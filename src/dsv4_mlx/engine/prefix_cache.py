@@ -85,7 +85,7 @@ class PrefixCache:
             raise Error(f"{path}: {error}") from None
         if sequence.length and self._model.hooks.salt not in sequence.history.read_under(0):
             raise Error(
-                f"{path} was made under other steering than is in force now. "
+                f"{path} was made under other steering or edits than are in force now. "
                 "Load it under the same steering, or read the prompt again."
             )
         self.insert(replaces)

@@ -48,7 +48,7 @@ def tokens_to_reread(model: Runnable, history: History, start: int, salt: str) -
     if history.read_under(start) - {salt}:
         raise Error(
             f"This cache was trimmed, so tokens {start} to {history.length} must be read again, "
-            "but they were read under other steering than is in force now. Call "
+            "but they were read under other steering or edits than are in force now. Call "
             f"dsv4_mlx.cache.rewind(cache, {history.length}) and feed them as you want them read."
         )
     tokens = history.tokens.read()[start:]
