@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .backend import Backend, open_backend
+from .backend import open_backend
 from .checkpoint import adapters, build, drafters, memory
 from .checkpoint.checkpoint import Checkpoint, open_checkpoint
+from .checkpoint.dense_bits import checked
 from .checkpoint.matching import Entry
 from .checkpoint.sources import Source, fetch, locate
 from .compat.registration import register
@@ -27,6 +30,7 @@ def load(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    dense_bits: int | None = None,
     adapter_path: adapters.AdapterPath = None,
 ) -> tuple[Model, TokenizerWrapper]:
     """Load a model and its tokenizer, ready for `mlx_lm.generate`.
@@ -39,14 +43,16 @@ def load(
         round_trips: False turns off the FP8 and FP4 rounding of cache rows and indexer queries.
         lazy: Check every name, type and shape, but read no weight until the first call.
         revision: A branch, tag or commit on the hub.
+        dense_bits: 4, 5 or 6 rounds the attention and shared-expert matrices to that many bits,
+            so that a token reads fewer bytes. It changes the logits.
         adapter_path: A folder that mlx-lm's `lora` wrote.
     """
-    options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
-    adapter = adapters.find(adapter_path)
-    checkpoint = _open(source, revision, lazy)
+    options = _model_options(dtype, backend, round_trips, dense_bits)
+    adapter = adapters.find(adapter_path, rounded=dense_bits is not None)
+    checkpoint = _open(source, revision, lazy, options)
     # Before the weights, so that a fault in it does not cost minutes.
     tokenizer = tokenizer_of(checkpoint)
-    return adapters.attach(_build(checkpoint, *options), adapter), tokenizer
+    return adapters.attach(_build(checkpoint, lazy, options), adapter), tokenizer
 
 
 def load_model(
@@ -57,12 +63,13 @@ def load_model(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    dense_bits: int | None = None,
     adapter_path: adapters.AdapterPath = None,
 ) -> Model:
     """As `load`, but the model alone: the checkpoint needs no tokenizer."""
-    options = build.activation_dtype(dtype), open_backend(backend), round_trips, lazy
-    adapter = adapters.find(adapter_path)
-    return adapters.attach(_build(_open(source, revision, lazy), *options), adapter)
+    options = _model_options(dtype, backend, round_trips, dense_bits)
+    adapter = adapters.find(adapter_path, rounded=dense_bits is not None)
+    return adapters.attach(_build(_open(source, revision, lazy, options), lazy, options), adapter)
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
@@ -84,7 +91,19 @@ def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
     )
 
 
-def _open(source: Source, revision: str | None, lazy: bool) -> Checkpoint:
+def _model_options(
+    dtype: mx.Dtype | str | None, backend: str, round_trips: bool, dense_bits: int | None
+) -> dict[str, Any]:
+    """The keywords of `build.skeleton`, checked before anything is opened."""
+    return {
+        "dtype": build.activation_dtype(dtype),
+        "backend": open_backend(backend),
+        "round_trips": round_trips,
+        "dense_bits": checked(dense_bits),
+    }
+
+
+def _open(source: Source, revision: str | None, lazy: bool, options: dict[str, Any]) -> Checkpoint:
     register()
     location = locate(source, revision)
 
@@ -92,7 +111,7 @@ def _open(source: Source, revision: str | None, lazy: bool) -> Checkpoint:
         # Files can hold more than is loaded, so only their headers can justify a refusal.
         if not lazy and download > memory.capacity().nbytes:
             remote = open_checkpoint(*location)
-            _require_room(remote, *build.skeleton(remote))
+            _require_room(remote, *build.skeleton(remote, **options))
 
     return open_checkpoint(*fetch(location, approve))
 
@@ -102,12 +121,8 @@ def _require_room(checkpoint: Checkpoint, model: Model, entries: list[Entry]) ->
     memory.require_room(str(checkpoint), weights, memory.cache_bytes(model, _SHORT_CONTEXT))
 
 
-def _build(
-    checkpoint: Checkpoint, dtype: mx.Dtype, backend: Backend, round_trips: bool, lazy: bool
-) -> Model:
-    model, entries = build.skeleton(
-        checkpoint, dtype=dtype, backend=backend, round_trips=round_trips
-    )
+def _build(checkpoint: Checkpoint, lazy: bool, options: dict[str, Any]) -> Model:
+    model, entries = build.skeleton(checkpoint, **options)
     if lazy:
         build.attach_tables(model, checkpoint)
         build.fill_lazily(model, entries, checkpoint)

@@ -5,26 +5,14 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
+from short_configs import SHORT_FLASH, SHORT_V41
 
 import dsv4_mlx
 from dsv4_mlx.backend.op import CHECK_SIZE
 from dsv4_mlx.backend.tuning import TABLES
 from dsv4_mlx.bench.launch_log import LaunchLog
 from dsv4_mlx.bench.random import random_model
-from dsv4_mlx.config.presets import FLASH, V41
 
-# The real widths, with one layer of every kind.
-SHORT_FLASH = replace(FLASH, num_hidden_layers=4, compress_ratios=(0, 4, 128, 4, 0))
-SHORT_V41 = replace(
-    V41,
-    num_hidden_layers=6,
-    compress_ratios=(0, 2, 2, 1, 1, 1, 0, 0, 0),
-    kv_source_layer_ids=(1, 3),
-    index_source_layer_ids=(1, 3, 5),
-    candidate_source_layer_id=3,
-    dspark_target_layer_ids=(3, 4, 5),
-    engram=replace(V41.engram, layer_ids=(1, 2)),
-)
 # At batch 1, its decode step has inputs of under 8 elements that the real models' steps have not.
 NARROW_V41 = replace(SHORT_V41, index_topk=5, candidate_topk_blocks=3, n_routed_experts=7)
 

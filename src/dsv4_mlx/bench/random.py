@@ -10,6 +10,7 @@ import numpy as np
 from ..backend import Backend, open_backend
 from ..checkpoint import memory
 from ..checkpoint.build import activation_dtype
+from ..checkpoint.dense_bits import format_for, rounds
 from ..checkpoint.engram import engram_of
 from ..checkpoint.slots import Slot, slots_of
 from ..config import Config
@@ -64,6 +65,7 @@ def random_model(
     *,
     experts: str | None = None,
     share_experts: bool = False,
+    dense_bits: int | None = None,
     dtype: mx.Dtype | str | None = None,
     backend: str | Backend = "auto",
     lazy: bool = False,
@@ -72,6 +74,7 @@ def random_model(
 
     Those are ds4's `q2` GGUF, DeepSeek's `release`, and mlx-community's `mlx-4bit` and `mlx-2bit`.
     `experts`, one of `EXPERT_FORMATS`, takes the place of the layout's routed experts.
+    `dense_bits` gives the formats that it would in `load`.
     With `share_experts` every layer has the same routed experts: a token reads as many bytes, and
     the model is a fraction of the size. With `lazy` nothing is evaluated.
     """
@@ -93,6 +96,10 @@ def random_model(
         key = slot.key if share_experts and slot.routed else slot.path
         if key not in matrices:
             slabs[key] = _draw(slot, config, formats, draw)
+            if dense_bits and rounds(slot):
+                stored = sum(plane.nbytes for plane in slabs[key][0].planes)
+                if format := format_for(slot, stored, dense_bits, model.dtype):
+                    slabs[key] = [random_matrix(format, draw, *slot.shape)]
             planes = zip(*(slab.planes for slab in slabs[key]), strict=True)
             joined = tuple(mx.concatenate(list(plane)) for plane in planes)
             matrices[key] = Matrix(slabs[key][0].format, joined)

@@ -46,19 +46,23 @@ def score(
     text: Windows,
     dtype: mx.Dtype,
     backend: Backend,
+    dense_bits: int | None = None,
 ) -> dict[str, float]:
-    """Means over every token but each window's first, in nats."""
+    """Means over every token but each window's first, in nats. The reference is never rounded."""
+    options = {"dtype": dtype, "backend": backend}
     count = sum(len(window) - 1 for window in text)
     sums = dict.fromkeys(["loss", *(["reference_loss", "kl", "top1"] if reference else [])], 0.0)
     # The reference's answers wait on disk, since two such models never fit in memory together.
     with tempfile.TemporaryFile() as saved:
         if reference is not None:
             _require_space(count * reference.config.vocab_size * 4)
-            for n, logs in enumerate(_log_probabilities(reference, text, dtype, backend)):
+            for n, logs in enumerate(_log_probabilities(reference, text, **options)):
                 sums["reference_loss"] += _loss(logs, text[n])
                 np.save(saved, np.array(logs, copy=False))
             saved.seek(0)
-        for n, logs in enumerate(_log_probabilities(checkpoint, text, dtype, backend)):
+        for n, logs in enumerate(
+            _log_probabilities(checkpoint, text, **options, dense_bits=dense_bits)
+        ):
             sums["loss"] += _loss(logs, text[n])
             if reference is not None:
                 wanted = mx.array(np.load(saved))
@@ -72,11 +76,9 @@ def score(
     return results
 
 
-def _log_probabilities(
-    checkpoint: Checkpoint, text: Windows, dtype: mx.Dtype, backend: Backend
-) -> Iterator[mx.array]:
+def _log_probabilities(checkpoint: Checkpoint, text: Windows, **options: Any) -> Iterator[mx.array]:
     """`[tokens - 1, vocabulary]` for each window."""
-    for logits in _logits(checkpoint, [window[:-1] for window in text], dtype, backend):
+    for logits in _logits(checkpoint, [window[:-1] for window in text], **options):
         logs = logits[0] - mx.logsumexp(logits[0], axis=-1, keepdims=True)
         if not mx.isfinite(logs).all().item():
             raise Error(
@@ -86,10 +88,8 @@ def _log_probabilities(
         yield logs
 
 
-def _logits(
-    checkpoint: Checkpoint, text: Windows, dtype: mx.Dtype, backend: Backend
-) -> Iterator[mx.array]:
-    model, entries = build.skeleton(checkpoint, dtype=dtype, backend=backend)
+def _logits(checkpoint: Checkpoint, text: Windows, **options: Any) -> Iterator[mx.array]:
+    model, entries = build.skeleton(checkpoint, **options)
     build.attach_tables(model, checkpoint)
     model.early_exit = "off"  # Every position is scored.
     entries = [entry for entry in entries if not entry.slot.path.startswith("mtp.")]

@@ -19,7 +19,7 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapters.safetensors"
 AdapterPath = str | os.PathLike[str] | None
 
 
-def find(adapter_path: AdapterPath) -> Folder | None:
+def find(adapter_path: AdapterPath, *, rounded: bool = False) -> Folder | None:
     """Checks the folder's files, so that a fault in them shows before the model is read."""
     if adapter_path is None:
         return None
@@ -30,7 +30,13 @@ def find(adapter_path: AdapterPath) -> Folder | None:
     if absent := [name for name in (_CONFIG, _WEIGHTS) if folder.size(name) is None]:
         raise Error(f"{folder} is no adapter: there is no {' or '.join(absent)} in it. {advice}")
     settings = folder.json(_CONFIG)
-    needed = () if settings.get("fine_tune_type") == "full" else ("num_layers", "lora_parameters")
+    full = settings.get("fine_tune_type") == "full"
+    if full and rounded:
+        raise Error(
+            f"{folder} holds a full fine-tune, whose weights would replace those that dense_bits "
+            "rounds. Leave dense_bits out, or load the folder that `dsv4 mlx-lm fuse` writes."
+        )
+    needed = () if full else ("num_layers", "lora_parameters")
     if absent := [key for key in needed if key not in settings]:
         raise Error(f"{folder.label(_CONFIG)} lacks {' and '.join(absent)}. {advice}")
     read_header(folder, _WEIGHTS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -12,8 +13,10 @@ from ..models import Model
 from ..models.registry import make_model
 from ..progress import byte_bar
 from .checkpoint import Checkpoint
+from .dense_bits import format_for, rounds
 from .engram import open_ngrams
 from .matching import Entry, has_mtp, match
+from .memory import entry_bytes
 from .slots import slots_of
 from .tensors import Reader, from_arrays, from_disk
 
@@ -30,7 +33,9 @@ def activation_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
     return mx.bfloat16 if name == "bfloat16" else mx.float32
 
 
-def skeleton(checkpoint: Checkpoint, **options: Any) -> tuple[Model, list[Entry]]:
+def skeleton(
+    checkpoint: Checkpoint, *, dense_bits: int | None = None, **options: Any
+) -> tuple[Model, list[Entry]]:
     """A model of placeholders and what is to fill it, with every name, type and shape checked."""
     model = make_model(checkpoint.config, mtp=has_mtp(checkpoint.groups), **options)
     try:
@@ -40,7 +45,22 @@ def skeleton(checkpoint: Checkpoint, **options: Any) -> tuple[Model, list[Entry]
     # Only now: if the config is wrong for the whole model, its extras are not the news.
     for note in checkpoint.notes:
         warnings.warn(f"{checkpoint}: {note}", RuntimeWarning, stacklevel=1)
+    if dense_bits is not None:
+        entries = [_with_rounding(entry, dense_bits, model.dtype) for entry in entries]
+        if not any(entry.rounding for entry in entries):
+            warnings.warn(
+                f"dense_bits={dense_bits} changes nothing: {checkpoint} already stores its "
+                "attention and shared experts in about that many bits, or fewer.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     return model, entries
+
+
+def _with_rounding(entry: Entry, bits: int, dtype: mx.Dtype) -> Entry:
+    if not rounds(entry.slot):
+        return entry
+    return replace(entry, rounding=format_for(entry.slot, entry_bytes(entry), bits, dtype))
 
 
 def attach_tables(model: Model, checkpoint: Checkpoint, *, check: bool = False) -> None:

@@ -14,7 +14,8 @@ import mlx.core as mx
 from ..config import Config
 from ..config.v41 import Config41
 from ..errors import Error
-from ..formats.matrix import Matrix
+from ..formats.matrix import Affine, Matrix
+from .dense_bits import rounded
 from .names import FUSED, GAINS, place_of
 from .slots import Slot
 from .stored import Members, Ones, Require, ShapeMismatch, Stored, recognise
@@ -56,6 +57,8 @@ class Entry:
     config: Config
     half: int | None = None
     """If w1 and w3 are stored as one `gate_up_proj`, which half of its rows this is."""
+    rounding: Affine | None = None
+    """The format that `dense_bits` gives it."""
 
     def read(self, read: Reader, require: Require) -> Matrix:
         matrix = self.stored.read(read, require)
@@ -70,7 +73,7 @@ class Entry:
                 "(n_routed_experts). The file is damaged, or its experts were pruned wrongly: "
                 "download it again.",
             )
-        return self.slot.settle(matrix)
+        return rounded(matrix, self.rounding) if self.rounding else self.slot.settle(matrix)
 
     def outline(self) -> Matrix:
         """What `read` would give, as lazy zeros: its format, shapes and dtypes without any I/O."""

@@ -16,8 +16,10 @@ from .matching import Entry
 from .names import VISION
 
 
-def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str, Any]:
-    model, entries = skeleton(checkpoint, dtype=dtype)
+def summarise(
+    checkpoint: Checkpoint, context: int, dtype: mx.Dtype, dense_bits: int | None = None
+) -> dict[str, Any]:
+    model, entries = skeleton(checkpoint, dtype=dtype, dense_bits=dense_bits)
     config = checkpoint.config
     types: dict[str, Counter[str]] = {}
     for entry in entries:
@@ -53,6 +55,7 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
         "types": {part: dict(sizes.most_common()) for part, sizes in types.items()},
         "file_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors),
         "weight_bytes": weights,
+        "weight_bytes_per_token": sum(map(_bytes_per_token, entries)),
         "engram_bytes": sum(tensor.nbytes for table in checkpoint.tables for tensor in table),
         "context": context,
         "cache_bytes": cache,
@@ -63,6 +66,17 @@ def summarise(checkpoint: Checkpoint, context: int, dtype: mx.Dtype) -> dict[str
         "fits": weights + cache <= room.nbytes,
         "longest_context": int(longest) if spare > 0 else 0,
     }
+
+
+def _bytes_per_token(entry: Entry) -> int:
+    """How much of a parameter a decode step reads."""
+    slot = entry.slot
+    if slot.path.startswith(("mtp.", *VISION)):
+        return 0
+    nbytes = memory.entry_bytes(entry)
+    if slot.routed:
+        return nbytes // slot.shape[0] * entry.config.num_experts_per_tok
+    return nbytes // slot.shape[0] if slot.path == "embed" or slot.key == "tid2eid" else nbytes
 
 
 def _layout(checkpoint: Checkpoint) -> str:

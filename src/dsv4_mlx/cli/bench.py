@@ -41,7 +41,7 @@ def subject_from(args: argparse.Namespace) -> Model:
     if args.random and args.adapter_path:
         raise Error("--adapter-path needs the model that it was trained on. Pass --model.")
     if args.random:
-        options = {"dtype": args.dtype, "backend": args.backend}
+        options = {"dtype": args.dtype, "backend": args.backend, "dense_bits": args.dense_bits}
         return random_model(args.random, args.layout, share_experts=args.share_experts, **options)
     if args.model is None:
         print(DEMO_NOTICE, file=sys.stderr)
@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
         "device": mx.device_info().get("device_name"),
         "commit": _commit(),
         "model": f"random {args.random}, {args.layout}{shared}" if args.random else args.model,
+        "dense_bits": args.dense_bits,
         "backend": model.backend.name,
         "weight_bytes": sum(weights.values()),
         "fallbacks": [],

@@ -62,7 +62,9 @@ def run(args: argparse.Namespace) -> None:
                 f"{checkpoint} and {reference} have different vocabularies, so their predictions "
                 "cannot be compared. Give two conversions of one model."
             )
-    results = score(checkpoint, reference, windows, activation_dtype(args.dtype), backend)
+    results = score(
+        checkpoint, reference, windows, activation_dtype(args.dtype), backend, args.dense_bits
+    )
     if args.json:
         print(json.dumps(results, indent=2))
     else:

@@ -13,7 +13,7 @@ from ..checkpoint.sources import locate
 from ..checkpoint.summary import summarise
 from ..errors import Error
 from ..progress import amount
-from .options import number
+from .options import add_dense_bits_option, number
 
 _CONTEXT = 32768
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context", type=number(int, 1), help=f"tokens to size the cache for (default: {_CONTEXT})"
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="of activations")
+    add_dense_bits_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, sizes in bytes")
 
 
@@ -42,7 +43,10 @@ def run(args: argparse.Namespace) -> None:
     if args.context is not None and args.context > limit:
         raise Error(f"This model reads at most {limit:,} tokens. Pass a smaller --context.")
     facts = summarise(
-        checkpoint, args.context or min(_CONTEXT, limit), activation_dtype(args.dtype)
+        checkpoint,
+        args.context or min(_CONTEXT, limit),
+        activation_dtype(args.dtype),
+        args.dense_bits,
     )
     if args.json:
         print(json.dumps(facts, indent=2))
@@ -66,6 +70,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Weights", amount(facts["weight_bytes"])
     for part, types in sorted(facts["types"].items(), key=lambda item: -sum(item[1].values())):
         yield "", f"  {part:<24}{amount(sum(types.values())):>9}  {', '.join(types)}"
+    yield "Decode", f"reads {amount(facts['weight_bytes_per_token'])} of weights a token"
     if numbers := [n for n, layer in enumerate(layers) if layer["engram"]]:
         size = amount(facts["engram_bytes"])
         yield "Engram", f"{size} of tables that stay on disk, for layers {_spell(numbers)}"

@@ -11,6 +11,7 @@ from typing import Any
 import dsv4_mlx
 
 from ..backend import BACKENDS
+from ..checkpoint import dense_bits
 from ..models.base import EARLY_EXITS
 
 DEMO_NOTICE = (
@@ -51,6 +52,16 @@ def add_model_options(parser: argparse.ArgumentParser, *, adapter: bool = True) 
         choices=["bfloat16", "float32"],
         help="of activations (default: bfloat16 on a GPU, float32 on the CPU)",
     )
+    add_dense_bits_option(parser)
+
+
+def add_dense_bits_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dense-bits",
+        type=int,
+        choices=dense_bits.CHOICES,
+        help="round attention and shared experts on loading, so that a token reads less; lossy",
+    )
 
 
 def add_early_exit_option(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +78,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "dtype": args.dtype,
         "backend": args.backend,
         "revision": args.revision,
+        "dense_bits": args.dense_bits,
         "adapter_path": args.adapter_path,
     }
 
