@@ -299,6 +299,15 @@ def test_ds4_s_published_files_load_by_name_with_0731_s_chat_format(fake, tmp_pa
         assert dsv4_mlx.load(name, lazy=True)[1].chat_template.release.name == "v4-0731"
 
 
+def test_info_counts_a_short_name_s_drafter(fake, tmp_path, capsys):
+    source, fake.root = PUBLISHED["flash-q2"], tmp_path
+    (path := tmp_path / source.replace(":", "/")).parent.mkdir(parents=True)
+    gguf_files.write(path, *gguf_files.small())
+    for name, drafter in {"flash-q2": "DSpark", source: None}.items():
+        assert main(["info", name, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["drafter"] == drafter
+
+
 def test_the_other_published_ggufs_are_found_among_their_neighbours(fake, tmp_path):
     unsloth, stem = "unsloth/DeepSeek-V4.1-Flash-1017-GGUF:", "DeepSeek-V4.1-Flash-1017-UD"
     wanted = {

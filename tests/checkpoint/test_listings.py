@@ -9,6 +9,7 @@ import pytest
 from checkpoints import hollow
 
 import dsv4_mlx
+from dsv4_mlx.checkpoint.catalogue import CATALOGUE
 from dsv4_mlx.checkpoint.names import place_of
 from dsv4_mlx.checkpoint.slots import slots_of
 from dsv4_mlx.cli import main
@@ -92,6 +93,35 @@ def test_the_pipenetwork_names_fill_every_slot(shared_dir):
 def test_other_ggufs_are_refused_by_name(shared_dir, scratch, name, cause):
     with pytest.raises(dsv4_mlx.Error, match=cause):
         dsv4_mlx.load_model(hollow.write_gguf(shared_dir / "formats", name, scratch / name))
+
+
+@pytest.mark.parametrize(
+    ("name", "listing"),
+    [
+        ("flash-q2", "gguf-ds4-flash-q2"),
+        ("flash-q2-q4", "gguf-ds4-flash-q2-q4"),
+        ("flash-4bit", "mlx-community-4bit"),
+        ("flash-mxfp4", "gguf-ds4-flash-mxfp4"),
+        ("flash-0731", "official-v4-flash-0731"),
+        ("v41-q2", "gguf-ds4-v41-q2"),
+        ("pro-q2", "gguf-ds4-pro-q2"),
+    ],
+)
+def test_the_catalogue_has_the_sizes_of_the_listings(shared_dir, name, listing):
+    tensor_bytes = hollow.manifest(shared_dir / "formats", listing)["tensor_bytes"]
+    assert CATALOGUE[name].download == round(tensor_bytes / 1e9, 1)
+
+
+@pytest.mark.parametrize(
+    ("experts", "download", "weights"), [("Q4_K", 518.6, 315.8), ("MXFP4", 501.6, 298.8)]
+)
+def test_ds4_s_larger_v41_files(shared_dir, scratch, capsys, experts, download, weights):
+    """They are its 2-bit file with wider experts. `download` is the published size."""
+    path = hollow.write_gguf(shared_dir / "formats", "gguf-ds4-v41-q2", scratch / "m", experts)
+    assert main(["info", str(path), "--json"]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    sizes = [round(facts[key] / 1e9, 1) for key in ("file_bytes", "weight_bytes")]
+    assert sizes == [download, weights]
 
 
 def test_info_and_load_agree_on_what_fits(shared_dir, scratch, capsys, monkeypatch):

@@ -31,7 +31,8 @@ def summarise(
     room = memory.capacity()
     spare = room.nbytes - weights - fixed
     longest = min(config.max_position_embeddings, spare / per_token if per_token else math.inf)
-    dspark = any(path.startswith("mtp.") for path in checkpoint.groups)
+    # Every drafter that the catalogue names is a DSpark.
+    dspark = checkpoint.folder.drafter or any(path.startswith("mtp.") for path in checkpoint.groups)
     return {
         "model": str(checkpoint),
         "variant": variant_of(config),

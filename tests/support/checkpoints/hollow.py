@@ -54,7 +54,8 @@ def write_folder(formats, name, config, folder):
     return folder
 
 
-def write_gguf(formats, name, path):
+def write_gguf(formats, name, path, experts=None):
+    """`experts` is a type for the routed experts, in place of those listed."""
     family = "gguf-ds4-flash-q2" if "ds4" in name else "gguf-llamacpp-flash-0731-mxfp4"
     typed = manifest(formats, family)["metadata"] | manifest(formats, name).get("metadata", {})
     metadata = {key: value for key, (_, value) in typed.items() if not isinstance(value, dict)}
@@ -70,6 +71,8 @@ def write_gguf(formats, name, path):
         gguf_files.Listed(tensor, kind.replace("F8_E4M3_B128", "I8"), shape)
         for tensor, kind, shape in unfold(manifest(formats, name))
     ]
+    if experts:
+        tensors = [t._replace(type=experts) if "_exps" in t.name else t for t in tensors]
     if "unsloth" in name:
         return gguf_files.write_split(path, metadata, tensors)[0]
     return gguf_files.write(path.with_suffix(".gguf"), metadata, tensors)
