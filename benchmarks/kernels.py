@@ -19,7 +19,7 @@ from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend, Op, Target
 from dsv4_mlx.bench.measure import filled_cache
-from dsv4_mlx.bench.timing import seconds
+from dsv4_mlx.bench.timing import ceilings
 from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.models import Model
 from dsv4_mlx.ops.attend import Attend
@@ -44,15 +44,6 @@ class Capture(Backend):
         if len(calls := self.calls.setdefault(op, [])) < self.most:
             calls.append(args)
         return super().run(op, *args)
-
-
-def ceilings(side: int = 8192) -> tuple[float, float]:
-    """Bytes a second of an elementwise op, and FLOP/s of a bfloat16 product."""
-    square = Draw().normal(side, side, dtype=mx.bfloat16)
-    long = mx.tile(square, (8, 1))
-    mx.eval(square, long)
-    moving, multiplying = seconds(lambda: -long), seconds(lambda: square @ square)
-    return 2 * long.nbytes / moving, 2 * side**3 / multiplying
 
 
 def report(model: Model, context: int = 32768, chunk: int = 2048, side: int = 8192) -> None:

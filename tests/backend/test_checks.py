@@ -87,7 +87,7 @@ def test_a_pass_is_remembered_for_this_chip_system_table_and_source_only(monkeyp
         (checks.mx, "device_info", lambda: {"device_name": "another"}),
         (checks.mx, "__version__", "99"),
         (checks.platform, "release", lambda: "99"),
-        (checks, "_source_digest", lambda: "edited"),
+        (checks.sources, "digest", lambda: "edited"),
     ]:
         monkeypatch.setattr(owner, name, value)
         assert [launches_of_a_check(), launches_of_a_check()] == [1, 0]

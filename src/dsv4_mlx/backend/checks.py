@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import platform
 import re
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -94,11 +91,7 @@ def _remember(target: Target, op: Op) -> None:
         return
     record = {"version": _VERSION, "passed": [*_passed_before(target), repr(op)]}
     with contextlib.suppress(OSError):
-        path = _path(target)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
-            json.dump(record, file)
-        os.replace(file.name, path)
+        sources.write_whole(_path(target), json.dumps(record))
 
 
 def _path(target: Target) -> Path:
@@ -107,17 +100,6 @@ def _path(target: Target) -> Path:
     chip = device.get("device_name"), device.get("architecture")
     system = platform.system(), platform.release(), platform.version()
     mlx = mx.__version__  # type: ignore[attr-defined]
-    key = chip, system, mlx, target.platform, target.tuning, _source_digest()
+    key = chip, system, mlx, target.platform, target.tuning, sources.digest()
     name = sha256(repr(key).encode()).hexdigest()[:24]
     return sources.cache_folder() / "checks" / f"{name}.json"
-
-
-@cache
-def _source_digest() -> str:
-    """Of the kernels, and of the Python that fills in and launches them."""
-    package = Path(__file__).parents[1]
-    files = [path for path in sources.folder().rglob("*") if path.is_file()]
-    files += [
-        path for part in ("backend", "formats", "ops") for path in package.glob(f"{part}/*.py")
-    ]
-    return sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()

@@ -34,6 +34,25 @@ def cache_folder() -> Path:
     return Path(home).resolve() / "dsv4-mlx"
 
 
+@cache
+def digest() -> str:
+    """Of the kernels, and of the Python that fills in and launches them."""
+    package = Path(__file__).parents[1]
+    files = [path for path in folder().rglob("*") if path.is_file()]
+    files += [
+        path for part in ("backend", "formats", "ops") for path in package.glob(f"{part}/*.py")
+    ]
+    return sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file at one stroke, so that another process never reads half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
+        file.write(text)
+    os.replace(file.name, path)
+
+
 def _read(path: str, seen: set[str]) -> str:
     """A file with its includes pasted in, each once: MLX compiles from a single string."""
     if path in seen:
@@ -92,10 +111,7 @@ def by_reference(text: str) -> str:
     """
     try:
         path = cache_folder() / "cuda" / f"{sha256(text.encode()).hexdigest()[:24]}.h"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
-            file.write(text)
-        os.replace(file.name, path)
+        write_whole(path, text)
     except OSError:
         return text
     # MLX passes the shapes that the text it is given names.

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from . import sources
-from .tuning import Tuning, table_for
+from .saved_tuning import table_in_force
+from .tuning import Tuning
 
 SIMD = 32
 """Lanes in a SIMD group, and in a warp."""
@@ -117,4 +118,4 @@ def available() -> Target | None:
     if mx.default_device().type != mx.gpu:
         return None
     platform: Literal["metal", "cuda"] = "metal" if mx.metal.is_available() else "cuda"
-    return _target(platform, table_for(platform))
+    return _target(platform, table_in_force(platform))

@@ -1,13 +1,15 @@
 """Every choice that differs by device, in one table. Any table runs on any GPU.
 
 No entry changes a result beyond rounding. `DSV4_TUNING=metal` on an NVIDIA GPU therefore launches
-just what a Mac would, which is how that path is tested and timed.
+just what a Mac would, which is how that path is tested and timed. `dsv4 tune` times
+the `CANDIDATES` on the user's own GPU, and saves a table for it.
 """
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import Error
 
@@ -144,9 +146,37 @@ CUDA = Tuning(
 
 TABLES = {"metal": METAL, "cuda": CUDA}
 
+NEVER = 1 << 30
+"""As a threshold, more tokens than any pass has."""
+
+# The values that `dsv4 tune` tries, with the likeliest gains first in case its time runs out. They
+# include both tables' own, and each must work beside any value of the other fields.
+CANDIDATES: dict[str, tuple[Any, ...]] = {
+    "tiled_from": (1, 2, 3),
+    "tiled_experts": (False, True),
+    "fused_hyper_tokens": (0, 2, 8),
+    "mlx_matmuls": (False, True),
+    "matmul_tokens": (16, 32, 64),
+    "matmul_prefetch": (False, True),
+    "attention_transposes": (False, True),
+    "attention_heads": (8, 16, 32),
+    "dequantize_from": (64, 256, NEVER),
+    "index_tiles": (1, 2),
+    "untiled_rows": ((16, 4, 2), (8, 4, 2), (4, 2), (16,)),
+    "paired_tiles_columns": (0, 2048, 8192),
+    "cores": (20, 40, 80, 128),
+    "split_attention_heads": (8, 16, 32),
+    "split_attention_below": (9, 32, 128),
+    "matmul_simds": (4, 8),
+    "index_tokens": (8, 16, 32),
+    "hyper_early_chunks": (0, 2, 4),
+    "hyper_tokens": (4, 8),
+    "sort_pairs_from": (64, 256),
+}
+
 
 def table_for(platform: str) -> Tuning:
-    """That platform's table, unless the environment names another."""
+    """That platform's built-in table, unless the environment names another."""
     name = os.environ.get(VARIABLE) or platform
     if name not in TABLES:
         raise Error(f"{VARIABLE} is {name!r}. Set it to {' or '.join(TABLES)}, or unset it.")

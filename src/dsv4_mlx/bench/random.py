@@ -86,14 +86,32 @@ def random_model(
         )
     backend = backend if isinstance(backend, Backend) else open_backend(backend)
     model = make_model(config, dtype=activation_dtype(dtype), backend=backend)
-    model.ngrams, draw = random_ngrams(config), Draw()
+    model.ngrams = random_ngrams(config)
     formats = LAYOUTS[layout]
     if experts is not None:
         formats = {r"\.experts\.w\d": EXPERT_FORMATS[experts]} | formats
+    slots = slots_of(model)
+    fill_randomly(
+        model, slots, formats, share_experts=share_experts, dense_bits=dense_bits, lazy=lazy
+    )
+    return model
+
+
+def fill_randomly(
+    model: Model,
+    slots: list[Slot],
+    formats: dict[str, WeightFormat],
+    *,
+    share_experts: bool,
+    dense_bits: int | None,
+    lazy: bool = False,
+) -> None:
+    """Draw the weights of `slots`. `formats` is like a row of `LAYOUTS`."""
+    config, draw = model.config, Draw()
     slabs: dict[str, list[Matrix]] = {}
     matrices: dict[str, Matrix] = {}
-    for slot in slots_of(model):
-        key = slot.key if share_experts and slot.routed else slot.path
+    for slot in slots:
+        key = f"{slot.key} {slot.shape}" if share_experts and slot.routed else slot.path
         if key not in matrices:
             slabs[key] = _draw(slot, config, formats, draw)
             if dense_bits and rounds(slot):
@@ -115,7 +133,6 @@ def random_model(
                 bar.update(sizes[key])
         mx.clear_cache()
     model.eval()
-    return model
 
 
 def random_ngrams(config: Config) -> NGrams | None:

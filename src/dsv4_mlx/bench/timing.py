@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from ..backend import Backend, Op, Size, Target
 from ..cache import Step
 from ..cache.history import History
+from ..formats.draw import Draw
 from ..formats.matrix import Matrix
 from ..models import Model
 
@@ -43,14 +44,20 @@ class _Survey(Backend):
 
 def ops_of(model: Model, target: Target, size: Size) -> dict[Op, Size]:
     """The op variants of one pass at `size`, each with a size for its example. Computes nothing."""
-    survey, cache = _Survey(target, size), model.make_cache()
+    survey = _Survey(target, size)
+    outline_pass(model, survey, size)
+    return survey.seen
+
+
+def outline_pass(model: Model, backend: Backend, size: Size) -> None:
+    """Build the graph of one pass on `backend`, and drop it."""
+    cache = model.make_cache()
     for entry in cache:
         entry.reserve(size.batch, size.context + size.tokens)
     tokens = mx.zeros((size.batch, size.tokens), mx.int32)
-    step = Step.at(survey, tokens, [size.context] * size.batch, [size.tokens] * size.batch)
+    step = Step.at(backend, tokens, [size.context] * size.batch, [size.tokens] * size.batch)
     step.inputs = model.host_inputs(tokens, [History()] * size.batch)
     model.forward(step, cache)
-    return survey.seen
 
 
 def seconds(work: Callable[[], Any], budget: float = 0.05) -> float:
@@ -64,6 +71,15 @@ def seconds(work: Callable[[], Any], budget: float = 0.05) -> float:
     timed(1)
     count = max(1, min(20, int(budget / 5 / timed(1))))
     return statistics.median(timed(count) for _ in range(5))
+
+
+def ceilings(side: int = 8192) -> tuple[float, float]:
+    """Bytes a second of an elementwise op, and FLOP/s of a bfloat16 product."""
+    square = Draw().normal(side, side, dtype=mx.bfloat16)
+    long = mx.tile(square, (8, 1))
+    mx.eval(square, long)
+    moving, multiplying = seconds(lambda: -long), seconds(lambda: square @ square)
+    return 2 * long.nbytes / moving, 2 * side**3 / multiplying
 
 
 def trial(op: Op, target: Target, size: Size) -> Trial:

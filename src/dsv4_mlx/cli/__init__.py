@@ -24,6 +24,7 @@ COMMANDS = {
     "convert": "write an MLX folder, lossless or with smaller experts",
     "eval": "measure perplexity, and divergence from a second checkpoint",
     "bench": "time prefill and decode",
+    "tune": "time the kernels' choices on this GPU, and save the fastest",
     "doctor": "check every kernel on this machine, for a bug report",
     "mlx-lm": "run a command of mlx-lm, such as server or lora, on these models",
 }

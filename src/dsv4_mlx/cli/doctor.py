@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     target = open_backend(args.backend).target
     print("```")
-    sound = _describe_machine()
+    sound = describe_machine()
     if target is None:
         print("\nMLX sees no GPU, so no kernel was checked. Models run on the reference ops.")
     else:
@@ -61,7 +61,7 @@ def _versions(names: tuple[str, ...]) -> list[str]:
     return found
 
 
-def _describe_machine() -> bool:
+def describe_machine() -> bool:
     info, builds = mx.device_info(), _versions(_MLX_BUILDS)
     system = f"macOS {platform.mac_ver()[0]}" if platform.mac_ver()[0] else platform.system()
     print(f"system    {system} {platform.machine()}, Python {platform.python_version()}")

@@ -76,7 +76,8 @@ def _lengths(model: Model) -> list[int]:
     table, window = model.backend.tuning, model.config.sliding_window
     thresholds = [table.split_attention_below, table.dequantize_from, window, window + 1]
     thresholds.append(-(-table.sort_pairs_from // model.config.num_experts_per_tok))
-    return sorted({*range(1, DECODE_TOKENS + 2), 2 * DECODE_TOKENS + 1, *thresholds})
+    reached = (threshold for threshold in thresholds if threshold <= CHUNK)
+    return sorted({*range(1, DECODE_TOKENS + 2), 2 * DECODE_TOKENS + 1, *reached})
 
 
 def _trial_prompts(model: Model) -> list[int]:

@@ -1,0 +1,93 @@
+"""Runs a sample model under any table: what it would launch, whether that is right, how fast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..backend import Backend, Op, Size, checks
+from ..backend.dry_run import Call, DryRun
+from ..backend.tuning import Tuning
+from ..bench.measure import filled_cache
+from ..bench.timing import outline_pass
+from ..cache import fork
+from ..formats.draw import Draw
+from .sample import Sample
+
+
+class Workload(NamedTuple):
+    name: str
+    tokens: int
+    """In each pass."""
+    passes: int
+    """In one timing. Each reads the tokens that the one before predicted, as in decoding."""
+    weight: float
+    """How much it counts where a change helps one workload and hurts another."""
+
+
+WORKLOADS = (
+    Workload("decode", 1, 24, 8),
+    Workload("verify 2 tokens", 2, 8, 1),
+    Workload("verify 6 tokens", 6, 8, 2),
+    Workload("verify 16 tokens", 16, 4, 1),
+    Workload("100-token turn", 100, 1, 2),
+    Workload("prefill", 2048, 1, 6),
+)
+CONTEXT = 30000
+
+
+class Rig:
+    """Whole passes are timed, and not single kernels: on a Mac, a fusion can lose to two launches
+    that overlap their neighbours."""
+
+    def __init__(
+        self,
+        sample: Sample,
+        workloads: tuple[Workload, ...],
+        clock: Callable[[], float],
+    ) -> None:
+        self.workloads, self.clock = workloads, clock
+        self._model, backend = sample.model, sample.model.backend
+        assert backend.target is not None
+        self._target, self._backends = backend.target, {backend.tuning: backend}
+        longest = max(workload.tokens * workload.passes for workload in workloads)
+        room = self._model.config.max_position_embeddings - longest
+        self.context = max(min(CONTEXT, room), 1)
+        self._cache = filled_cache(self._model, self.context)
+        self._tokens = Draw().integers(0, sample.vocabulary, 1, longest)
+        self._calls: dict[tuple[Tuning, Workload], frozenset[Call]] = {}
+
+    def calls(self, table: Tuning, workload: Workload) -> frozenset[Call]:
+        """The ops of a pass, each with the settings of its launches. Nothing is computed."""
+        if (table, workload) not in self._calls:
+            dry = DryRun(replace(self._target, tuning=table))
+            outline_pass(self._model, dry, Size(1, workload.tokens, self.context))
+            self._calls[table, workload] = frozenset(dry.calls)
+        return self._calls[table, workload]
+
+    def faults(self, table: Tuning, like: Tuning, ops: Iterable[Op]) -> Iterator[str | None]:
+        """Check each of `ops` against its reference. The rest launch as they do under `like`."""
+        ops, known = list(ops), self._backends[like].target
+        assert known is not None
+        verdicts = {op: verdict for op, verdict in known.verdicts.items() if op not in ops}
+        target = replace(known, tuning=table, verdicts=verdicts, launched=set(), remembers=False)
+        self._backends[table] = Backend(target)
+        for op in ops:
+            fault = checks.fault_of(target, op)
+            yield fault and f"{type(op).__name__} {fault}"
+
+    def seconds(self, table: Tuning, workload: Workload) -> float:
+        """For one pass, under the first table or one that has been through `faults`."""
+        self._model.backend = self._backends[table]
+        cache, tokens = fork(self._cache), self._tokens[:, : workload.tokens]
+        mx.eval(tokens)
+        start = self.clock()
+        for _ in range(workload.passes):
+            tokens = self._model(tokens, cache).argmax(axis=-1)
+            # Plain decoding builds a step while the one before runs. Other passes are waited for.
+            (mx.async_eval if workload.tokens == 1 else mx.eval)(tokens)
+        mx.eval(tokens)
+        return (self.clock() - start) / workload.passes

@@ -1,0 +1,169 @@
+"""Tries one choice at a time against the best table so far, until none wins or time is up."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ..backend.dry_run import Call
+from ..backend.tuning import Tuning
+from ..progress import bar
+from .rig import Rig, Workload
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 30
+_LONGEST_RACE = 20
+"""Seconds, after which a choice that has had its fewest rounds and not won is given up."""
+_ROUNDS_TO_LOSE = 3
+_ERRORS_TO_WIN = 5
+"""In standard errors. It is high because every candidate, workload and round is another chance
+for noise to pass."""
+_ERRORS_TO_LOSE = 2.5
+_LEAST_GAIN = 0.01
+_FINAL_ROUNDS = 3
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Trial(NamedTuple):
+    field: str
+    before: Any
+    value: Any
+    outcome: Literal["kept", "no gain", "failed"]
+    gains: Mapping[Workload, float] = {}
+    """The log of how many times faster it was, on the workloads whose launches it changes."""
+    fault: str = ""
+
+
+class Search:
+    def __init__(self, rig: Rig, table: Tuning, deadline: float) -> None:
+        self.first = self.best = table
+        self.finished = False
+        """Whether every candidate has been tried against `best`."""
+        self._rig, self._deadline = rig, deadline
+        self._compared: set[frozenset[tuple[Workload, Call]]] = set()
+
+    def prepare(self) -> None:
+        """Compile the first table's kernels, and set time aside for `compare`. May run out."""
+        rig = self._rig
+        with bar("Preparing kernels", len(rig.workloads), " workloads") as progress:
+            for workload in rig.workloads:
+                self._seconds(self.first, workload)
+                cost = self._seconds(self.first, workload) * workload.passes
+                self._deadline -= 2 * (_FINAL_ROUNDS + 1) * cost
+                progress.update()
+
+    def trials(self, candidates: Mapping[str, Sequence[Any]]) -> Iterator[Trial]:
+        """Each trial as it ends. A change can make another pay, so any change earns a new sweep."""
+        choices = [(field, value) for field, values in candidates.items() for value in values]
+        try:
+            while not self.finished:
+                began_with = self.best
+                with bar("Tuning", len(choices), " choices") as progress:
+                    for field, value in choices:
+                        if trial := self._try(field, value):
+                            yield trial
+                        progress.update()
+                self.finished = self.best is began_with
+        except OutOfTime:
+            return
+
+    def compare(self) -> dict[Workload, tuple[float, float]]:
+        """Seconds a pass under the first table and under the best, timed in turns."""
+        found, tables = {}, dict.fromkeys([self.first, self.best])
+        for workload in self._rig.workloads:
+            # The first round may have to trace a step again.
+            _, *rounds = (
+                [self._rig.seconds(table, workload) for table in tables]
+                for _ in range(_FINAL_ROUNDS + 1)
+            )
+            medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+            found[workload] = medians[0], medians[-1]
+        return found
+
+    def _try(self, field: str, value: Any) -> Trial | None:
+        """None if it would launch the same as the best table, or this was compared before."""
+        rig, table, before = self._rig, replace(self.best, **{field: value}), self.best
+        self._watch_the_time()
+        calls = {w: (rig.calls(before, w), rig.calls(table, w)) for w in rig.workloads}
+        difference = frozenset((w, call) for w, (a, b) in calls.items() for call in a ^ b)
+        if not difference or difference in self._compared:
+            return None
+        self._compared.add(difference)
+        trial = Trial(field, getattr(before, field), value, "failed")
+        try:
+            for fault in rig.faults(
+                table, before, {c.op for a, b in calls.values() for c in b - a}
+            ):
+                if fault:
+                    return trial._replace(fault=fault)
+                self._watch_the_time()
+            wins, gains = self._race(table, [w for w, (a, b) in calls.items() if a != b])
+        except RuntimeError as error:
+            # Such as a launch that takes more memory or time than this GPU allows.
+            return trial._replace(fault=str(error))
+        if wins:
+            self.best = table
+        return trial._replace(outcome="kept" if wins else "no gain", gains=gains)
+
+    def _race(self, table: Tuning, workloads: list[Workload]) -> tuple[bool, dict[Workload, float]]:
+        """It wins by being faster beyond noise on some workload, and faster over all of them."""
+        samples: dict[Workload, list[float]] = {workload: [] for workload in workloads}
+        for workload in workloads:
+            # Untimed, since the first run compiles kernels and traces steps.
+            self._seconds(table, workload)
+            self._seconds(self.best, workload)
+        wins, give_up = None, self._rig.clock() + _LONGEST_RACE
+        for count in range(1, _MOST_ROUNDS + 1):
+            for workload, gains in samples.items():
+                # Each goes first in turn, so that a GPU that is heating up favours neither.
+                order = (self.best, table) if count % 2 else (table, self.best)
+                times = {each: self._seconds(each, workload) for each in order}
+                gains.append(math.log(times[self.best] / times[table]))
+            if count >= _ROUNDS_TO_LOSE and (wins := _verdict(samples)) is not None:
+                break
+            if count >= _FEWEST_ROUNDS and self._rig.clock() > give_up:
+                break
+        return bool(wins), {w: _bound(gains) for w, gains in samples.items()}
+
+    def _seconds(self, table: Tuning, workload: Workload) -> float:
+        self._watch_the_time()
+        return self._rig.seconds(table, workload)
+
+    def _watch_the_time(self) -> None:
+        if self._rig.clock() >= self._deadline:
+            raise OutOfTime
+
+
+def _verdict(samples: Mapping[Workload, list[float]]) -> bool | None:
+    """Whether these gains are a win; None while more rounds could tell."""
+    weights = [workload.weight for workload in samples]
+    overall = [statistics.fmean(each, weights) for each in zip(*samples.values(), strict=True)]
+    if _bound(overall, _ERRORS_TO_LOSE) < 0 or all(
+        _bound(gains, _ERRORS_TO_LOSE) < _LEAST_GAIN for gains in samples.values()
+    ):
+        return False
+    clear = any(
+        _bound(gains, -_ERRORS_TO_WIN) > 0 and _bound(gains) >= _LEAST_GAIN
+        for gains in samples.values()
+    )
+    if clear and len(overall) >= _FEWEST_ROUNDS and _bound(overall, -1) > 0:
+        return True
+    return None
+
+
+def _bound(gains: list[float], errors: float = 0) -> float:
+    """The trimmed mean, plus so many of its standard errors, as in Yuen's test.
+
+    The extreme rounds are trimmed because one stall of the host would otherwise hide any gain.
+    """
+    ordered, cut = np.sort(gains), len(gains) // _FEWEST_ROUNDS
+    middle = ordered[cut : len(gains) - cut]
+    spread = np.clip(ordered, middle[0], middle[-1]).var() * len(gains)
+    return float(middle.mean() + errors * math.sqrt(spread / len(middle) / (len(middle) - 1)))
