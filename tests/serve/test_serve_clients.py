@@ -121,7 +121,7 @@ def test_replies_arrive_in_pieces_and_end_at_stop_strings(gpt, claude):
     chunks = list(gpt.chat.completions.create(**request, stop=["see", "☀ to"], stream=True))
     texts = [chunk.choices[0].delta.content for chunk in chunks if chunk.choices[0].delta.content]
     assert ("".join(texts), chunks[-1].choices[0].finish_reason) == ("It is dry ", "stop")
-    with claude.messages.stream(**request, stop_sequences=["☀ to"]) as events:
+    with claude.messages.stream(**request, stop_sequences=["see", "☀ to"]) as events:
         assert list(filter(None, events.text_stream)) == texts and len(texts) > 2
         last = events.get_final_message()
     assert (last.stop_reason, last.stop_sequence) == ("stop_sequence", "☀ to")

@@ -83,7 +83,7 @@ SAMPLES = {
     "call": (f"Hm.</think>Wait.{CALL}", "Hm.", "Wait.", [ARGUMENTS]),
     "v4.1 tags": (f"Hm.</think>{call_text(V41, count=2)}", "Hm.", "", [ARGUMENTS] * 2),
     "call in unclosed reasoning": (f"Hm.{CALL}", "Hm.", "", [ARGUMENTS]),
-    "reasoning closed after the call": (f"Hm.{CALL}</think>", "Hm.", "", [ARGUMENTS]),
+    "reasoning closed after the call": (f"Hm.{CALL}</think>", f"Hm.{CALL}", "", []),
     "two blocks": (f"</think>{CALL}{CALL}", "", "", [ARGUMENTS] * 2),
     "no block": (re.sub("</?｜DSML｜tool_calls>\n?", "", f"</think>{CALL}"), "", "", [ARGUMENTS]),
     "unclosed value": (

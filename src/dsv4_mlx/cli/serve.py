@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not all(map(find_spec, ("deepseek_recipe", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("starlette", "uvicorn"))):
         raise Error("The server needs an extra. Run: pip install 'dsv4-mlx[serve]'")
     from ..serve.app import bind, serving
     from ..serve.guard import is_loopback

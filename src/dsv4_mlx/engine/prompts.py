@@ -71,6 +71,17 @@ def encode(
     return Encoded(tokens.astype(np.int32), spans)
 
 
+def require_open_turn(prompt: Prompt, chat: Mapping[str, Any]) -> None:
+    """After a turn that has ended, the model would write whatever follows an end-of-sentence."""
+    last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
+    is_reply = isinstance(last, Mapping) and last.get("role") == "assistant"
+    if is_reply and not (chat.get("continue_final_message") or cast(Any, last).get("task")):
+        raise Error(
+            "The last message is the assistant's, so there is nothing to answer. Add a user's "
+            "message or the results of its calls, or pass continue_final_message=True."
+        )
+
+
 def _vision_of(config: Config) -> tuple[VisionConfig, int]:
     vision, placeholder = getattr(config, "vision", None), getattr(config, "image_token_id", None)
     if vision is None or placeholder is None:

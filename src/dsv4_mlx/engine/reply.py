@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..errors import Error
 from ..text.decoding import Detokenizer
+from ..text.stops import StopStrings
 
 
 @dataclass(frozen=True)
@@ -30,35 +31,22 @@ class Reply:
         if stops and tokenizer is None:
             raise Error("Stop strings need a tokenizer. Give the Session one.")
         self.left = limit
-        self._stops = list(stops)
+        self._stops = StopStrings(stops)
         self._ends = set() if tokenizer is None else set(tokenizer.eos_token_ids)
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        self._held = ""
-        """Text that is not sent yet, since it may be the start of a stop string."""
 
     def add(self, tokens: Sequence[int]) -> Piece:
         """The piece for `tokens`, or for those of them that come before the reply's end."""
+        text = ""
         for count, token in enumerate(tokens, 1):
             self.left -= 1
             ended = token in self._ends
-            if self._detokenizer and not ended:
-                self._held += self._detokenizer.add(token)
-            if self._detokenizer and (ended or not self.left):
-                self._held += self._detokenizer.flush()
-            found = [(self._held.find(s), len(s), s) for s in self._stops if s in self._held]
-            if found:
-                at, _, stop = min(found)
-                return Piece(self._held[:at], list(tokens[:count]), "stop", stop)
-            if ended or not self.left:
-                return Piece(self._held, list(tokens[:count]), "stop" if ended else "length")
-        safe = min((_start_of(stop, self._held) for stop in self._stops), default=len(self._held))
-        text, self._held = self._held[:safe], self._held[safe:]
+            last = ended or not self.left
+            if self._detokenizer:
+                new = "" if ended else self._detokenizer.add(token)
+                text += self._stops.feed(new + (self._detokenizer.flush() if last else ""), last)
+            if last or self._stops.found:
+                stopped = ended or self._stops.found
+                reason: Literal["stop", "length"] = "stop" if stopped else "length"
+                return Piece(text, list(tokens[:count]), reason, self._stops.found)
         return Piece(text, list(tokens))
-
-
-def _start_of(stop: str, text: str) -> int:
-    """The first place from which `text` could grow into `stop`."""
-    at = text.find(stop[0], max(len(text) - len(stop), 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

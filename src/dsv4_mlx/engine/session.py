@@ -136,6 +136,8 @@ class Session:
             **chat: Options of the chat format, for a list of messages.
         """
         encoded = prompts.encode(prompt, self.tokenizer, self.model.config, chat, images)
+        if max_tokens != 0:
+            prompts.require_open_turn(prompt, chat)
         limit = self.model.config.max_position_embeddings - len(encoded.tokens)
         if max_tokens is not None:
             require_number("max_tokens", max_tokens, whole=True)

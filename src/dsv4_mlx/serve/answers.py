@@ -2,87 +2,139 @@
 
 from __future__ import annotations
 
-import json
-import time
-import uuid
+from collections.abc import Iterable
 from typing import Any
 
-from deepseek_recipe import InferenceChunk, InferenceFinishReason, PromptUsage, StreamProcessor
-
+from ..text import chat
+from ..text.arguments import Schema
 from ..text.decoding import Decoder
-from .calls import ToolCallFilter, respell
-from .conversations import MESSAGES, RESPONSES, Api, prepare
-from .exchange import Exchange, event
+from ..text.replies import Part, Reasoning, ReplyParser, ToolCall
+from ..text.stops import StopStrings
+from .conversations import Api, prepare
+from .exchange import Exchange
+from .own_replies import OwnReplies, call_id
+from .prompts import stops_of
+from .readers.tools import Tool
 from .refusal import Refusal
 from .settings import Settings
 from .worker import Output
+from .writers.base import Call, Ending, Kind, Usage
 
 
 class Answer(Exchange):
-    def __init__(self, api: Api, body: dict[str, Any], tokenizer: Any, settings: Settings) -> None:
-        self._id = api.id_prefix + uuid.uuid4().hex
-        self._api, self._name = api, settings.name
-        self._prepared = prepare(api, body, self._id, tokenizer, settings)
-        super().__init__(self._prepared.work, body.get("stream", False))
-        self._decoder = Decoder(tokenizer)
-        self._calls = ToolCallFilter(
-            self._prepared.parsing.parse_tool_calls, self._prepared.single_call
+    def __init__(
+        self,
+        api: Api,
+        body: dict[str, Any],
+        tokenizer: Any,
+        settings: Settings,
+        own_replies: OwnReplies | None = None,
+    ) -> None:
+        self._tokenizer, self._settings = tokenizer, settings
+        self._own_replies = own_replies or OwnReplies()
+        prepared = self._prepared = prepare(api, body, tokenizer, settings, self._own_replies)
+        super().__init__(prepared.work, body.get("stream", False))
+        self._usage = Usage(self.work.size)
+        # Claude Code drops the reasoning of replies that name another model than it asked for.
+        model = body.get("model") or settings.name
+        self._writer = api.writer(body, model, prepared.thinking, self._usage)
+        self._decoder, self._stops = Decoder(tokenizer), StopStrings(stops_of(body))
+        self._parser = ReplyParser(
+            [tool.schema for tool in prepared.tools.offered],
+            thinking=prepared.in_reasoning,
+            single=prepared.single_call,
         )
-        self._processor: StreamProcessor | None = None
-        self._whole: Any = None
-        self._sent = 0
+        self._parser.feed(prepared.opened)
+        self._tokens: list[int] = []
+        self._texts: dict[Kind, list[str]] = {"reasoning": [], "text": []}
+        self._calls: list[Call] = []
+        self._fault: ToolCall | None = None
+        """The first call that must not be run. None after it is offered."""
 
     def push(self, output: Output) -> str:
-        chunks: list[InferenceChunk] = []
-        calls = self._calls
-        if self._processor is None:
-            # The first event carries the count of cached prompt tokens, which is known only now.
-            self._processor, chunks = self._start(output.prompt_tokens, output.cached_tokens)
+        usage, parser = self._usage, self._parser
+        usage.prompt, usage.cached = output.prompt_tokens, output.cached_tokens
+        self._writer.start()
         # Token by token, so that usage ends at a stop string even with speculative decoding.
         for token in output.tokens:
-            if not calls.done:
-                chunks.append(InferenceChunk.text(calls.feed(self._decoder.decode([token])), 1))
-        if output.finish_reason or calls.done:
-            chunks.append(InferenceChunk.text(calls.feed([self._decoder.flush()], last=True)))
-            # Report a truncated call as "length". Given "tool_calls", a client would run it.
-            cut = output.finish_reason == "length" or calls.cut_short
-            reason = InferenceFinishReason.Length if cut and not calls.done else None
-            chunks.append(InferenceChunk.finish(reason or InferenceFinishReason.Stop))
-        events = []
-        for chunk in chunks:
-            if not self._processor.finished:
-                events += self._processor.push(chunk)
-        self.finished = self._processor.finished
-        return respell(self._streamed(events) if self.stream else self._gathered(events))
+            if not (parser.done or self._stops.found):
+                self._tokens.append(token)
+                usage.generated += 1
+                usage.reasoning += parser.in_reasoning
+                self._write(parser.feed(self._decoder.decode([token])))
+        if output.finish_reason or parser.done or self._stops.found:
+            self._finish(output.finish_reason == "length" and not parser.done)
+        return self._writer.take()
 
     def ping(self) -> str:
-        return event('{"type":"ping"}', "ping") if self._api is MESSAGES else super().ping()
+        self._writer.keep_alive()
+        return self._writer.take()
 
     def failure(self, refusal: Refusal) -> str:
-        body = refusal.body()
-        if self._api is RESPONSES:
-            error = {"code": "server_error", "message": str(refusal)}
-            response = {"id": self._id, "object": "response", "status": "failed", "error": error}
-            body = {"type": "response.failed", "sequence_number": self._sent, "response": response}
-        named = self._api in (MESSAGES, RESPONSES)
-        return event(json.dumps(body), body["type"] if named else None)
+        self._writer.fail(refusal)
+        return self._writer.take()
 
-    def _start(self, size: int, cached: int) -> tuple[StreamProcessor, list[InferenceChunk]]:
-        prepared = self._prepared
-        self._whole = self._api.response(self._id, self._name, int(time.time()), size, cached)
-        usage = PromptUsage(prompt_tokens=size, prompt_cache_hit_tokens=cached)
-        opened = InferenceChunk.text(self._calls.feed(prepared.opened))
-        processor = StreamProcessor(prepared.generator, prepared.parsing)
-        return processor, [InferenceChunk.ready(prompt_usage=usage), opened]
+    def _write(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if self._stops.found or self._fault:
+                return
+            if isinstance(part, ToolCall):
+                self._release_text()
+                self._call(part)
+                continue
+            kind: Kind = "reasoning" if isinstance(part, Reasoning) else "text"
+            started = self._texts[kind] or self._prepared.continued
+            if text := part.text if started else part.text.lstrip("\n"):
+                self._texts[kind].append(text)
+                self._writer.write(kind, self._stops.feed(text) if kind == "text" else text)
 
-    def _streamed(self, events: list[Any]) -> str:
-        response = self._api.response
-        self._sent += len(events)
-        text = "".join(event(one.to_json(), response.sse_event_name(one)) for one in events)
-        done = response.sse_done_data()
-        return text + event(done) if self.finished and done else text
+    def _release_text(self) -> None:
+        self._writer.write("text", self._stops.feed("", last=True))
 
-    def _gathered(self, events: list[Any]) -> str:
-        for one in events:
-            self._whole.accumulate(one)
-        return self._whole.to_json() if self.finished else ""
+    def _call(self, call: ToolCall) -> None:
+        tools = self._prepared.tools
+        # A name that is no tool's goes to the client, whose error lets the model try again.
+        tool = tools.declared.get(call.name) or Tool(call.name, call.name)
+        if call.name in tools.declared and not tools.allows(call.name):
+            error = f"The call of {call.name} was not run: tool_choice does not allow it."
+            call = ToolCall(call.name, error=error)
+        if call.error:
+            self._fault = call
+        if call.error and not call.cut_short:
+            self._writer.write("text", "\n\n" * bool(self._texts["text"]) + f"[{call.error}]")
+        elif call.name:
+            made = call_id(call.arguments, Schema(tool.parameters))
+            self._calls.append(Call(made, tool, None if call.error else call.arguments))
+            self._writer.call(self._calls[-1])
+
+    def _finish(self, interrupted: bool) -> None:
+        parser, usage = self._parser, self._usage
+        self._write(parser.feed([self._decoder.flush()]) + parser.finish(interrupted))
+        self._release_text()
+        ending: Ending = "calls" if self._calls else "stop"
+        if interrupted and not self._stops.found:
+            full = usage.prompt + usage.generated >= self._settings.context
+            ending = "context" if full else "length"
+        elif self._fault and self._fault.cut_short:
+            # Given "tool_calls", a client would run it.
+            ending = "length"
+        elif self._stops.found and not self._calls:
+            ending = "stop_string"
+        self._writer.end(ending, self._stops.found if ending == "stop_string" else None)
+        if ending == "calls" and not (self._fault or self._stops.found or self._prepared.continued):
+            self._remember()
+        self.finished = True
+
+    def _remember(self) -> None:
+        prepared, tokenizer = self._prepared, self._tokenizer
+        tokens = chat.encode_pieces(tokenizer, prepared.opened) + self._tokens
+        if tokens[-1] in tokenizer.eos_token_ids:
+            tokens.pop()
+        elif self._parser.done:
+            closer = chat.markup(f"\n</{self._settings.release.calls}>")
+            # The token that ended the call may hold the new line too.
+            if tokenizer.decode(tokens[-1:]).endswith("\n"):
+                closer[0] = closer[0].lstrip()
+            tokens += chat.encode_pieces(tokenizer, closer)
+        reasoning, text = ("".join(texts) for texts in self._texts.values())
+        self._own_replies.remember(tokens, prepared.thinking, reasoning, text, self._calls)

@@ -22,9 +22,10 @@ from starlette.routing import Route
 from ..errors import Error
 from . import completions
 from .answers import Answer
-from .conversations import CHAT, MESSAGES, RESPONSES
+from .conversations import CHAT, MESSAGES, RESPONSES, Api
 from .exchange import Exchange, Reply
 from .guard import Guard, is_loopback, parse_body, read_body
+from .own_replies import OwnReplies
 from .refusal import Refusal
 from .settings import MAX_CONNECTIONS, Settings
 from .worker import Worker
@@ -82,7 +83,10 @@ def serving(bound: socket.socket, session: Any, settings: Settings) -> Iterator[
 
 
 def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Settings) -> Starlette:
-    started = int(time.time())
+    started, own_replies = int(time.time()), OwnReplies()
+
+    def answer(api: Api) -> Prepare:
+        return partial(Answer, api, own_replies=own_replies)
 
     async def read(request: Request, prepare: Prepare) -> Exchange:
         data = await read_body(request, settings.upload_timeout)
@@ -100,7 +104,7 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
         return endpoint
 
     async def count_tokens(request: Request) -> Response:
-        exchange = await read(request, partial(Answer, MESSAGES))
+        exchange = await read(request, answer(MESSAGES))
         return JSONResponse({"input_tokens": exchange.work.size})
 
     async def models(request: Request) -> Response:
@@ -132,10 +136,10 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
         return Refusal(f"The server failed ({type(error).__name__}). See its log.", 500).response()
 
     routes = [
-        Route("/v1/chat/completions", generating(partial(Answer, CHAT)), methods=["POST"]),
+        Route("/v1/chat/completions", generating(answer(CHAT)), methods=["POST"]),
         Route("/v1/completions", generating(completions.prepare), methods=["POST"]),
-        Route("/v1/responses", generating(partial(Answer, RESPONSES)), methods=["POST"]),
-        Route("/v1/messages", generating(partial(Answer, MESSAGES)), methods=["POST"]),
+        Route("/v1/responses", generating(answer(RESPONSES)), methods=["POST"]),
+        Route("/v1/messages", generating(answer(MESSAGES)), methods=["POST"]),
         Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),

@@ -19,7 +19,7 @@ def prepare(body: dict[str, Any], tokenizer: Any, settings: Settings) -> Exchang
     fields.COMPLETIONS(body, "")
     prompt = _prompt(body.get("prompt"), tokenizer, settings.context)
     work = work_for(prompt, len(prompt), body, settings, stop=stops_of(body))
-    return Completion(work, body, settings.name)
+    return Completion(work, body, body.get("model") or settings.name)
 
 
 def _prompt(given: Any, tokenizer: Any, context: int) -> list[int]:

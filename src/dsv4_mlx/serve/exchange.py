@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from .refusal import Refusal
 from .worker import Job, Output, Work, Worker
+
+_OPEN_AFTER = 1.0
 
 
 def event(data: str, name: str | None = None) -> str:
@@ -72,7 +75,8 @@ class Reply(Response):
     ) -> None:
         exchange, clock = self._exchange, asyncio.get_running_loop().time
         # The status waits for the first output, so that a prompt that the model refuses gets a 400.
-        due = clock() + self._keep_alive
+        # A stream waits only briefly, since clients give up on one that does not open.
+        due = clock() + min(self._keep_alive, _OPEN_AFTER if exchange.stream else math.inf)
         while not exchange.finished:
             try:
                 async with asyncio.timeout_at(due):

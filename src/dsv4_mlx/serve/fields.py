@@ -1,17 +1,14 @@
 """Which fields each API may carry. One that is not listed here is refused, never ignored.
 
-deepseek-recipe checks the shape of what it reads, but it skips unknown fields and replaces
-content that it cannot use with a note. So everything passes through here first.
+Messages and tools are checked as they are read, in `readers/`.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from . import images
 from .refusal import Refusal
 
 Rule = Callable[[Any, str], None]
@@ -70,38 +67,14 @@ def each(rule: Rule) -> Rule:
 
 
 def _objects(value: Any, where: str) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """The objects in a list. Anything else is skipped, and deepseek-recipe refuses it later."""
+    """The objects in a list. Anything else is skipped, and refused when it is read."""
     for n, member in enumerate(value if isinstance(value, list) else ()):
         if isinstance(member, dict):
             yield member, f"{where}[{n}]"
 
 
-@dataclass(frozen=True)
-class Content:
-    """A rule for messages: their content parts, at any depth, must be images or of `types`."""
-
-    types: tuple[str, ...]
-
-    def __call__(self, value: Any, where: str) -> None:
-        for part, place in _objects(value, where):
-            kind = part.get("type")
-            if kind in images.TYPES:
-                images.check(part, place)
-            elif kind is not None and kind not in self.types:
-                raise Refusal(f"{place} has the unsupported type {kind!r:.40}. Send it as text.")
-            for name in ("function_call", "audio"):
-                only(None, why="it would not reach the model")(part.get(name), f"{place}.{name}")
-            for name in ("content", "output"):
-                self(part.get(name), f"{place}.{name}")
-
-
 def _tools(value: Any, where: str) -> None:
     for tool, place in _objects(value, where):
-        if (kind := tool.get("type")) not in (None, "function", "custom", "namespace"):
-            raise Refusal(
-                f"{place} is the hosted tool {kind!r:.40}, and this server runs no tools. "
-                "Turn it off in the client."
-            )
         function = tool.get("function")
         strict = (function if isinstance(function, dict) else tool).get("strict")
         only(None, False, why=_UNCONSTRAINED)(strict, f"{place}.strict")
@@ -167,7 +140,7 @@ COMPLETIONS = record(
 )
 CHAT = record(
     **_CHOICES,
-    messages=Content(("text",)),
+    messages=anything,
     max_completion_tokens=_LENGTH,
     tools=_tools,
     tool_choice=anything,
@@ -181,13 +154,7 @@ CHAT = record(
 )
 RESPONSES = record(
     **_OPENAI,
-    input=Content(
-        (
-            *("message", "input_text", "output_text", "reasoning", "reasoning_text"),
-            *("function_call", "function_call_output"),
-            *("custom_tool_call", "custom_tool_call_output"),
-        )
-    ),
+    input=anything,
     instructions=anything,
     max_output_tokens=_LENGTH,
     tools=_tools,
@@ -205,8 +172,8 @@ RESPONSES = record(
 )
 MESSAGES = record(
     **_COMMON,
-    messages=Content(("text", "thinking", "tool_use", "tool_result", "tool_reference")),
-    system=Content(("text",)),
+    messages=anything,
+    system=anything,
     max_tokens=_LENGTH,
     stop_sequences=_stop,
     tools=_tools,

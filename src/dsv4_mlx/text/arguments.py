@@ -88,8 +88,8 @@ class Schema:
 
     def is_default(self, name: str, value: Any) -> bool:
         """Whether giving this value means the same as leaving the parameter out."""
-        default = _mapping(self.properties.get(name)).get("default", NOT_JSON)
-        return type(default) is type(value) and default == value
+        default = _mapping(self.properties.get(name)).get("default", False)
+        return value is None or (type(default) is type(value) and default == value)
 
     def _types(self, schema: Any) -> set[str]:
         """The names of the types that `schema` allows. None at all means any."""

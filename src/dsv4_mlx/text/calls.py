@@ -44,7 +44,9 @@ class CallReader:
     """`items` has no two strings in a row. Reading all of it takes time linear in its length."""
 
     def __init__(self, items: Sequence[Item], schemas: Mapping[str, Schema]) -> None:
-        self._items, self._schemas = items, schemas
+        self._ends_in_tag = bool(items) and str(items[-1]).strip() in ("<", "</")
+        """The reply was cut at the very start of a tag, which is therefore no text."""
+        self._items, self._schemas = [*items[:-1], "\n"] if self._ends_in_tag else items, schemas
         self._marked_ends, self._any_ends = self._value_ends(True), self._value_ends(False)
         self._at, self._name, self._repaired = 0, "", False
 
@@ -70,6 +72,8 @@ class CallReader:
                 elif tag.kind == "broken" and not tag.closing:
                     self._name = ""
                     raise self._unexpected(at)
+            if tag is None and self._ends_in_tag:
+                self._at = at
             if in_block and not calls and tag is None:
                 raise _cut_short()
             if calls and self._closed_again():
@@ -91,6 +95,8 @@ class CallReader:
         swallowed: list[str | None] = []
         while not opener.empty:
             item = self._item(at := self._skip(self._at))
+            if self._is_last_and_broken(at):
+                raise self._unexpected(at)
             if opens(item, "invoke", "calls") or closes(item, "calls"):
                 self._repaired = True
                 break
@@ -226,7 +232,8 @@ class CallReader:
         return _Unreadable(f"{str(self._items[at]).strip()!r:.60} stands where a tag should")
 
     def _is_last_and_broken(self, at: int) -> bool:
-        return at == len(self._items) - 1 and opens(self._items[at], "broken")
+        tag = self._items[at] if at == len(self._items) - 1 else None
+        return isinstance(tag, Tag) and not tag.text.endswith(">")
 
     def _item(self, at: int) -> Item | None:
         return self._items[at] if at < len(self._items) else None

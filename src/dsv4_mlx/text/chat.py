@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from ..errors import Error
 from . import releases
-from .messages import Call, Control, Placeholder, Turn, read_turns, to_json
+from .messages import Call, Control, Placeholder, Sampled, Turn, read_turns, to_json
 from .releases import ASSISTANT, BOS, DSML, END_THINK, EOS, REMINDER, SYSTEM, TASKS, THINK, USER
 
 Messages = Sequence[Mapping[str, Any]]
@@ -126,9 +126,10 @@ def encode_pieces(tokenizer: Any, prompt: Sequence[str]) -> Encoded:
     plain.normalizer, plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
     ids = Encoded()
     ids.images = [piece.image for piece in prompt if isinstance(piece, Placeholder)]
-    for is_control, group in groupby(prompt, lambda piece: isinstance(piece, Control)):
-        if is_control:
-            ids += (_control_id(full, token) for token in group)
+    for is_tokens, group in groupby(prompt, lambda piece: isinstance(piece, Control | Sampled)):
+        if is_tokens:
+            for piece in group:
+                ids += piece.ids if isinstance(piece, Sampled) else [_control_id(full, piece)]
         elif text := "".join(group):
             # Unlike `encode`, the batch form releases the GIL.
             ids += plain.encode_batch_fast([_well_formed(text)])[0].ids
@@ -177,6 +178,9 @@ def _input_turn(form: releases.Release, turn: Turn, first: bool) -> Iterator[str
 def _assistant_turn(
     form: releases.Release, turn: Turn, thinks: bool, after_task: bool, is_open: bool
 ) -> Iterator[str]:
+    if turn.sampled is not None and turn.sampled.thinking == thinks and not (after_task or is_open):
+        yield from (*_generation_prompt(thinks), turn.sampled, Control(EOS))
+        return
     text = "".join(turn.content)
     if not after_task:
         yield from _generation_prompt(thinks)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..errors import Error
 from .releases import IMAGE, TASKS, Release
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+INTERRUPTED = "The call was interrupted, and has no result."
 
 
 class Control(str):
@@ -23,10 +24,20 @@ class Placeholder(Control):
     image: Any
 
 
+class Sampled(str):
+    """A reply as the very tokens that the model wrote, which are those in its cache."""
+
+    ids: Sequence[int]
+    thinking: bool
+    """Whether they start with reasoning."""
+
+
 @dataclass
 class Call:
     name: str
     arguments: dict[str, Any]
+    id: str = ""
+    result: Turn | None = None
 
 
 @dataclass
@@ -40,6 +51,9 @@ class Turn:
     """One line of JSON each."""
     task: str | None = None
     """A key of `releases.TASKS`."""
+    call_id: str = ""
+    """Of the call that a tool's result answers."""
+    sampled: Sampled | None = None
 
 
 def to_json(value: Any) -> str:
@@ -54,10 +68,10 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
     if not _listed(messages, "messages"):
         raise Error('There are no messages. Give one, as in [{"role": "user", "content": "Hi"}].')
     turns: list[Turn] = []
-    for message, where in _results_in_call_order(messages):
-        turn = _turn(message, where)
-        if not release.images and any(isinstance(piece, Placeholder) for piece in turn.content):
-            raise Error(f"{where} has an image, and {release.name} reads only text. Use V4.1.")
+    given = [_turn(message, f"messages[{n}]", release) for n, message in enumerate(messages)]
+    for turn in _results_after_calls(_joined_replies(given)):
+        if turn.role == "tool":
+            turn = Turn("user", ["<tool_result>", *turn.content, "</tool_result>"])
         last = turns[-1] if turns else None
         # V4 has no token for a later system message, so it becomes user text. Moving it to the
         # front would invalidate the prefix cache.
@@ -65,7 +79,7 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
             turn.role = "user"
         merges = turn.role == "user" or (turn.role == "system" and not system_anywhere)
         if last and merges and last.role == turn.role and last.task is None:
-            last.content += ["\n\n", *turn.content]
+            last.content += ["\n\n", *turn.content] if turn.content or not turn.tools else []
             last.tools += turn.tools
             last.task = turn.task
         else:
@@ -77,41 +91,70 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
     return turns
 
 
-def _results_in_call_order(messages: Sequence[Any]) -> list[tuple[Mapping[str, Any], str]]:
-    """Sort tool results like their calls: the prompt has no ids, so only order pairs them up."""
-    placed: list[tuple[Mapping[str, Any], str]] = []
-    groups: list[tuple[dict[str, int], list[int]]] = []
-    for n, message in enumerate(messages):
-        where = f"messages[{n}]"
-        placed.append((_mapping(message, where), where))
-        if message.get("role") == "assistant":
-            calls = _listed(message.get("tool_calls"), f"{where}.tool_calls")
-            ids = [str(_mapping(call, f"{where}.tool_calls").get("id")) for call in calls]
-            groups.append(({name: rank for rank, name in enumerate(ids)}, []))
-        elif message.get("role") == "tool" and groups:
-            groups[-1][1].append(n)
-    ordered = list(placed)
-    for ranks, slots in groups:
-        ranked = sorted((ranks.get(str(messages[n].get("tool_call_id")), 0), n) for n in slots)
-        for slot, (_, n) in zip(slots, ranked, strict=True):
-            ordered[slot] = placed[n]
-    return ordered
+def _joined_replies(turns: list[Turn]) -> list[Turn]:
+    """Some clients send a reply's words and its calls as messages of their own."""
+    joined: list[Turn] = []
+    for turn in turns:
+        last = joined[-1] if joined else None
+        if last and last.role == turn.role == "assistant" and last.task is None:
+            gap = ["\n\n"] if any(last.content) and any(turn.content) else []
+            last.content += gap + turn.content
+            last.reasoning = "\n\n".join(filter(None, (last.reasoning, turn.reasoning)))
+            last.calls += turn.calls
+            last.task = turn.task
+        else:
+            joined.append(turn)
+    return joined
 
 
-def _turn(message: Mapping[str, Any], where: str) -> Turn:
-    role, task = message.get("role"), message.get("task")
+def _results_after_calls(turns: list[Turn]) -> Iterator[Turn]:
+    """The prompt has no ids, so only their order pairs results with calls.
+
+    Each result moves up to its call, ahead of any message that came between. One whose id is
+    unknown answers the latest reply's first open call, or else stays where it is.
+    """
+    by_id: dict[str, list[Call]] = {}
+    latest: list[Call] = []
+    rest: list[Turn] = []
+    for turn in turns:
+        if turn.role == "assistant":
+            latest = turn.calls[::-1]
+            by_id |= {call.id: [] for call in latest}
+            for call in latest:
+                by_id[call.id].append(call)
+        elif turn.role == "tool":
+            candidates = by_id.get(turn.call_id, latest) if turn.call_id else latest
+            while candidates and candidates[-1].result is not None:
+                candidates.pop()
+            if candidates:
+                candidates[-1].result = turn
+                continue
+        rest.append(turn)
+    for turn in rest:
+        yield turn
+        if turn is not turns[-1]:
+            yield from (call.result or Turn("tool", [INTERRUPTED]) for call in turn.calls)
+
+
+def _turn(message: Any, where: str, release: Release) -> Turn:
+    role, task = _mapping(message, where).get("role"), message.get("task")
     if role not in _ROLES:
         raise Error(f"{where} has the role {role!r:.40}. Use {', '.join(_ROLES)}.")
     if task not in (None, *TASKS):
         raise Error(f"{where} has the task {task!r:.40}. Use {', '.join(TASKS)}.")
     content = _content(message.get("content"), f"{where}.content", images=role != "assistant")
+    if not release.images and any(isinstance(piece, Placeholder) for piece in content):
+        raise Error(f"{where} has an image, and {release.name} reads only text. Use V4.1.")
     if role == "tool":
-        return Turn("user", ["<tool_result>", *content, "</tool_result>"])
+        return Turn(role, content, call_id=str(message.get("tool_call_id") or ""))
     turn = Turn(role, content, tools=_schemas(message.get("tools"), f"{where}.tools"), task=task)
     if role == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         turn.reasoning = "".join(_content(reasoning, f"{where}.reasoning_content", images=False))
-        turn.calls = [_call(c, f"{where}.tool_calls") for c in message.get("tool_calls") or ()]
+        where = f"{where}.tool_calls"
+        turn.calls = [_call(call, where) for call in _listed(message.get("tool_calls"), where)]
+        if isinstance(sampled := message.get("sampled"), Sampled):
+            turn.sampled = sampled
     return turn
 
 
@@ -147,7 +190,7 @@ def _schemas(tools: Any, where: str) -> list[str]:
     return [to_json(dict(_function(tool, where))) for tool in _listed(tools, where)]
 
 
-def _call(entry: Mapping[str, Any], where: str) -> Call:
+def _call(entry: Any, where: str) -> Call:
     function = _function(entry, where)
     given = arguments = function.get("arguments") or {}
     if isinstance(given, str):
@@ -157,7 +200,7 @@ def _call(entry: Mapping[str, Any], where: str) -> Call:
             arguments = None
     # Clients send a broken call back with its error, so that the model can try again.
     arguments = arguments if isinstance(arguments, Mapping) else {"arguments": given}
-    return Call(function["name"], dict(arguments))
+    return Call(function["name"], dict(arguments), str(entry.get("id") or ""))
 
 
 def _listed(value: Any, where: str, expected: str = "a list") -> Sequence[Any]:

@@ -98,6 +98,8 @@ class Release:
     calls: str = f"{DSML}tool_calls"
     invoke: str = f"{DSML}invoke"
     parameter: str = f"{DSML}parameter"
+    namespace_mark: str = "__"
+    """Between a namespace's name and that of a tool in it."""
 
     @property
     def before_tools(self) -> str:
@@ -131,6 +133,7 @@ V41 = Release(
     calls=f"{DSML} calls",
     invoke=f"{DSML} invoke",
     parameter=f"{DSML} parameter",
+    namespace_mark="::",
 )
 RELEASES = {release.name: release for release in (PREVIEW, V4_0731, V41)}
 

@@ -65,6 +65,10 @@ class ReplyParser:
         self._invokes = 0
         self.done = False
 
+    @property
+    def in_reasoning(self) -> bool:
+        return self._prose.thinking
+
     def feed(self, pieces: Iterable[str]) -> list[Part]:
         """`pieces` are from `Decoder.decode`, or from `chat.markup` for a reply that is text."""
         for item in self._lexer.feed(pieces):

@@ -1,0 +1,1 @@
+"""A reply in each API's shape, as server-sent events or as one body."""
