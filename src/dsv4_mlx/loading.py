@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,15 +12,15 @@ from .backend import open_backend
 from .checkpoint import adapters, build, drafters, memory
 from .checkpoint.checkpoint import Checkpoint, open_checkpoint
 from .checkpoint.dense_bits import checked
-from .checkpoint.matching import Entry
+from .checkpoint.folder import Folder
 from .checkpoint.sources import Source, fetch, locate
 from .compat.registration import register
 from .errors import Error
 from .models import Model
+from .streaming import model as streaming
+from .streaming.budget import Budget, check_size
 from .text import releases
 from .text import tokenizer as tokenizers
-
-_SHORT_CONTEXT = 4096
 
 
 def load(
@@ -30,6 +31,7 @@ def load(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    expert_cache_gb: float | None = None,
     dense_bits: int | None = None,
     adapter_path: adapters.AdapterPath = None,
 ) -> tuple[Model, TokenizerWrapper]:
@@ -43,16 +45,18 @@ def load(
         round_trips: False turns off the FP8 and FP4 rounding of cache rows and indexer queries.
         lazy: Check every name, type and shape, but read no weight until the first call.
         revision: A branch, tag or commit on the hub.
+        expert_cache_gb: Stream the routed experts from disk, and keep this much of them in memory.
+            By default they are streamed only if they do not fit, keeping as much as does.
         dense_bits: 4, 5 or 6 rounds the attention and shared-expert matrices to that many bits,
             so that a token reads fewer bytes. It changes the logits.
         adapter_path: A folder that mlx-lm's `lora` wrote.
     """
     options = _model_options(dtype, backend, round_trips, dense_bits)
     adapter = adapters.find(adapter_path, rounded=dense_bits is not None)
-    checkpoint = _open(source, revision, lazy, options)
+    checkpoint = _open(source, revision, lazy, expert_cache_gb, options)
     # Before the weights, so that a fault in it does not cost minutes.
     tokenizer = tokenizer_of(checkpoint)
-    return adapters.attach(_build(checkpoint, lazy, options), adapter), tokenizer
+    return _build(checkpoint, lazy, expert_cache_gb, adapter, options), tokenizer
 
 
 def load_model(
@@ -63,13 +67,15 @@ def load_model(
     round_trips: bool = True,
     lazy: bool = False,
     revision: str | None = None,
+    expert_cache_gb: float | None = None,
     dense_bits: int | None = None,
     adapter_path: adapters.AdapterPath = None,
 ) -> Model:
     """As `load`, but the model alone: the checkpoint needs no tokenizer."""
     options = _model_options(dtype, backend, round_trips, dense_bits)
     adapter = adapters.find(adapter_path, rounded=dense_bits is not None)
-    return adapters.attach(_build(_open(source, revision, lazy, options), lazy, options), adapter)
+    checkpoint = _open(source, revision, lazy, expert_cache_gb, options)
+    return _build(checkpoint, lazy, expert_cache_gb, adapter, options)
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> TokenizerWrapper:
@@ -103,33 +109,47 @@ def _model_options(
     }
 
 
-def _open(source: Source, revision: str | None, lazy: bool, options: dict[str, Any]) -> Checkpoint:
+def _open(
+    source: Source,
+    revision: str | None,
+    lazy: bool,
+    expert_cache_gb: float | None,
+    options: dict[str, Any],
+) -> Checkpoint:
+    check_size(expert_cache_gb)
     register()
     location = locate(source, revision)
 
     def approve(download: int) -> None:
         # Files can hold more than is loaded, so only their headers can justify a refusal.
-        if not lazy and download > memory.capacity().nbytes:
+        if expert_cache_gb is not None or (not lazy and download > memory.capacity().nbytes):
             remote = open_checkpoint(*location)
-            _require_room(remote, *build.skeleton(remote, **options))
+            Budget(str(remote), *build.skeleton(remote, **options)).slots(expert_cache_gb)
 
     return open_checkpoint(*fetch(location, approve))
 
 
-def _require_room(checkpoint: Checkpoint, model: Model, entries: list[Entry]) -> None:
-    weights = sum(map(memory.entry_bytes, entries))
-    memory.require_room(str(checkpoint), weights, memory.cache_bytes(model, _SHORT_CONTEXT))
-
-
-def _build(checkpoint: Checkpoint, lazy: bool, options: dict[str, Any]) -> Model:
+def _build(
+    checkpoint: Checkpoint,
+    lazy: bool,
+    expert_cache_gb: float | None,
+    adapter: Folder | None,
+    options: dict[str, Any],
+) -> Model:
     model, entries = build.skeleton(checkpoint, **options)
+    budget, automatic = Budget(str(checkpoint), model, entries), expert_cache_gb is None
+    # A lazy model of any size can be looked at.
+    unchecked = lazy and automatic and not budget.needs.runs(memory.capacity().nbytes)
+    fill = partial(build.fill, model, entries, checkpoint)
+    if slots := None if unchecked else budget.slots(expert_cache_gb):
+        streaming.check_adapter(adapter)
+        fill = partial(streaming.fill, model, entries, checkpoint, budget, slots, automatic)
+    # A wrong tokenizer should show before minutes of reading.
+    build.attach_tables(model, checkpoint, check=not lazy)
     if lazy:
-        build.attach_tables(model, checkpoint)
         build.fill_lazily(model, entries, checkpoint)
+        model.pending = fill if slots else model.pending
     else:
-        _require_room(checkpoint, model, entries)
-        # A wrong tokenizer should show before minutes of reading.
-        build.attach_tables(model, checkpoint, check=True)
-        build.fill(model, entries, checkpoint)
+        fill()
     model.load_drafter = drafters.unloaded(checkpoint)
-    return model
+    return adapters.attach(model, adapter)

@@ -14,7 +14,7 @@ from dsv4_mlx.checkpoint.names import place_of
 from dsv4_mlx.checkpoint.slots import slots_of
 from dsv4_mlx.cli import main
 from dsv4_mlx.config.presets import FLASH, V41
-from dsv4_mlx.models import Model
+from dsv4_mlx.models.registry import make_model
 
 FOLDERS = {
     "official-v4-flash": "v4-flash",
@@ -83,7 +83,7 @@ def test_the_pipenetwork_names_fill_every_slot(shared_dir):
     listing = hollow.manifest(shared_dir / "formats", "mlx-pipenetwork-mixed-4_8bit")
     places = [place_of(name) for name, _, _ in hollow.unfold(listing)]
     assert len(set(places)) == listing["tensor_count"]
-    assert {place.path for place in places} == {slot.path for slot in slots_of(Model(FLASH))}
+    assert {place.path for place in places} == {slot.path for slot in slots_of(make_model(FLASH))}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,6 @@ def test_info_and_load_agree_on_what_fits(shared_dir, scratch, capsys, monkeypat
         main(["info", path, "--dtype=bfloat16", f"--context={facts['longest_context'] + extra}"])
         text = capsys.readouterr().out
         assert verdict in text and "86.7 GB" in text and "2, 4, ..., 42" in text
-    monkeypatch.setenv("DSV4_MEMORY_GB", "64")
-    with pytest.raises(dsv4_mlx.Error, match=r"86\.7 GB.*64\.0 GB.*DSV4_MEMORY_GB=87"):
+    monkeypatch.setenv("DSV4_MEMORY_GB", "12")
+    with pytest.raises(dsv4_mlx.Error, match=r"86\.7 GB.*14\.2 GB.*12\.0 GB.*DSV4_MEMORY_GB=15"):
         dsv4_mlx.load_model(path)

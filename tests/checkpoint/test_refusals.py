@@ -15,6 +15,7 @@ from checkpoints.release import Tensor
 import dsv4_mlx
 from dsv4_mlx import Error
 from dsv4_mlx.checkpoint import memory
+from dsv4_mlx.streaming.budget import Budget
 
 SHARD = "model-00002-of-00002.safetensors"
 
@@ -52,7 +53,7 @@ def test_a_shard_cut_short(folder, keep):
 
 
 def test_a_shard_that_shrinks_during_the_load(folder, monkeypatch):
-    monkeypatch.setattr(memory, "require_room", lambda *_: os.truncate(folder / SHARD, 50_000))
+    monkeypatch.setattr(Budget, "slots", lambda *_: os.truncate(folder / SHARD, 50_000))
     refused(folder, SHARD, "ends early")
 
 
@@ -206,5 +207,5 @@ def test_a_mac_offers_its_gpu_share(monkeypatch):
     mac = {"max_recommended_working_set_size": 48 << 30, "memory_size": 64 << 30}
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
     monkeypatch.setattr(mx, "device_info", lambda: mac)
-    with pytest.raises(Error, match=r"86\.7 GB.*51\.5 GB.*68\.7 GB.*iogpu\.wired_limit_mb"):
-        memory.require_room("q2.gguf", 86_714_775_900)
+    with pytest.raises(Error, match=r"56\.0 GB.*51\.5 GB.*68\.7 GB.*iogpu\.wired_limit_mb=57344"):
+        memory.require_room("A model", 56 * 10**9, 0, "")

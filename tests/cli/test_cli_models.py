@@ -34,7 +34,7 @@ def test_the_list_gives_sizes_sources_and_a_next_step(listing):
     assert re.search(r"^v41-q2 +365\.7 GB +162\.9 GB ", text, re.MULTILINE)
     assert all(listed.source in text for listed in CATALOGUE.values())
     assert text.endswith("dsv4 chat --model flash-q2\n")
-    assert "None suits this machine" in listing(4)
+    assert "No published checkpoint runs in so little" in listing(4)
 
 
 def test_the_manual_has_the_catalogue_s_sizes():

@@ -124,7 +124,8 @@ def fill_randomly(
         slot.fill(matrices[key])
     if not lazy:
         sizes = {key: sum(plane.nbytes for plane in m.planes) for key, m in matrices.items()}
-        memory.require_room("This random model", sum(sizes.values()))
+        instead = "With --share-experts, all its layers use one set of experts."
+        memory.require_room("This random model", sum(sizes.values()), 0, instead)
         with byte_bar("Drawing weights", sum(sizes.values())) as bar:
             for key in sorted(sizes, key=lambda key: -sizes[key]):
                 for slab in slabs.pop(key):

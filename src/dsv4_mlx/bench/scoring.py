@@ -47,9 +47,13 @@ def score(
     dtype: mx.Dtype,
     backend: Backend,
     dense_bits: int | None = None,
+    layerwise: bool = False,
 ) -> dict[str, float]:
-    """Means over every token but each window's first, in nats. The reference is never rounded."""
-    options = {"dtype": dtype, "backend": backend}
+    """Means over every token but each window's first, in nats. The reference is never rounded.
+
+    `layerwise` holds one layer in memory at a time, as for any model that does not fit.
+    """
+    options = {"dtype": dtype, "backend": backend, "layerwise": layerwise}
     count = sum(len(window) - 1 for window in text)
     sums = dict.fromkeys(["loss", *(["reference_loss", "kl", "top1"] if reference else [])], 0.0)
     # The reference's answers wait on disk, since two such models never fit in memory together.
@@ -88,13 +92,16 @@ def _log_probabilities(checkpoint: Checkpoint, text: Windows, **options: Any) ->
         yield logs
 
 
-def _logits(checkpoint: Checkpoint, text: Windows, **options: Any) -> Iterator[mx.array]:
+def _logits(
+    checkpoint: Checkpoint, text: Windows, layerwise: bool, **options: Any
+) -> Iterator[mx.array]:
     model, entries = build.skeleton(checkpoint, **options)
     build.attach_tables(model, checkpoint)
     model.early_exit = "off"  # Every position is scored.
     entries = [entry for entry in entries if not entry.slot.path.startswith("mtp.")]
     try:
-        if sum(map(memory.entry_bytes, entries)) > (1 - _WORKING_SHARE) * memory.capacity().nbytes:
+        weights = sum(map(memory.entry_bytes, entries))
+        if layerwise or weights > (1 - _WORKING_SHARE) * memory.capacity().nbytes:
             runner = Layerwise(model, entries, from_disk(checkpoint.folder.path))
             step = max(1, _SWEEP_TOKENS // len(text[0]))
             for start in range(0, len(text), step):

@@ -43,6 +43,10 @@ def find(adapter_path: AdapterPath, *, rounded: bool = False) -> Folder | None:
     return folder
 
 
+def changes_routed_experts(adapter: Folder) -> bool:
+    return any(".ffn.experts." in tensor.name for tensor in read_header(adapter, _WEIGHTS))
+
+
 def attach(model: Model, adapter: Folder | None) -> Model:
     """A lazy model gets its adapter with its weights, since reading them replaces its modules."""
     if adapter is None:

@@ -17,6 +17,9 @@ class Listed(NamedTuple):
     """In memory, without a drafter. V4.1's Engram tables stay on disk."""
     experts: float
     """The part of `weights` that is routed experts."""
+    layers: int
+    width: int
+    """The hidden size."""
     drafter: str | None = None
     """A drafter that is published apart. It is downloaded when something first drafts."""
     drafter_download: float = 0
@@ -34,7 +37,7 @@ _LISTED = (
         "flash-q2",
         "V4 Flash 0731, 2-bit experts",
         f"{_DS4}Flash-IQ2XXS-w2Q2K-{_REST_Q8}-chat-v2-imatrix-0731.gguf",
-        *(86.7, 86.7, 77.9),
+        *(86.7, 86.7, 77.9, 43, 4096),
         *_DSPARK_0731,
     ),
     Listed(
@@ -42,46 +45,46 @@ _LISTED = (
         "V4 Flash 0731, 4-bit experts in six layers",
         f"{_DS4}Flash-Layers37-42Q4KExperts-OtherExpertLayersIQ2XXSGateUp-Q2KDown-{_REST_Q8}"
         "-chat-v2-imatrix-fixed-0731.gguf",
-        *(97.6, 97.6, 88.8),
+        *(97.6, 97.6, 88.8, 43, 4096),
         *_DSPARK_0731,
     ),
     Listed(
         "flash-4bit",
         "V4 Flash preview, MLX 4-bit",
         "mlx-community/DeepSeek-V4-Flash-4bit",
-        *(151.5, 151.5, 147.2),
+        *(151.5, 151.5, 147.2, 43, 4096),
         *("Vontra/DeepSeek-V4-Flash-DSpark-MLX", 10.7),
     ),
     Listed(
         "flash-mxfp4",
         "V4 Flash 0731, experts as released",
         f"{_DS4}Flash-MXFP4Experts-{_REST_F16}-chat-v2-mxfp4-0731.gguf",
-        *(156.0, 156.0, 147.2),
+        *(156.0, 156.0, 147.2, 43, 4096),
         *_DSPARK_0731,
     ),
     Listed(
         "flash-0731",
         "V4 Flash 0731, DeepSeek's release",
         "deepseek-ai/DeepSeek-V4-Flash-0731",
-        *(166.9, 156.2, 147.2),
+        *(166.9, 156.2, 147.2, 43, 4096),
     ),
     Listed(
         "v41-q2",
         "V4.1 Flash 1017, 2-bit experts",
         f"{_DS4_41}1017-IQ2_XXS-Q2_K-imatrix.gguf",
-        *(365.7, 162.9, 152.9),
+        *(365.7, 162.9, 152.9, 40, 5120),
     ),
     Listed(
         "v41-1017",
         "V4.1 Flash 1017, DeepSeek's release",
         "deepseek-ai/DeepSeek-V4.1-Flash-1017",
-        *(510.3, 299.8, 288.8),
+        *(510.3, 299.8, 288.8, 40, 5120),
     ),
     Listed(
         "pro-q2",
         "V4 Pro 0813, 2-bit experts",
         f"{_DS4}Pro-IQ2XXS-w2Q2K-{_REST_Q8}-Instruct-imatrix-0813.gguf",
-        *(464.6, 464.6, 435.2),
+        *(464.6, 464.6, 435.2, 61, 7168),
     ),
 )
 CATALOGUE = {listed.name: listed for listed in _LISTED}

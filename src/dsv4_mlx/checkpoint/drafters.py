@@ -121,8 +121,13 @@ def _load(model: Model, checkpoint: Checkpoint) -> Drafter:
         raise Error(f"The drafter in {checkpoint} does not fit this model. {error}") from None
     # By identity, since a model's layers may share tensors.
     held = {id(array): array.nbytes for _, array in tree_flatten(model.parameters())}
-    weights = sum(held.values()) + sum(map(memory.entry_bytes, entries))
-    memory.require_room("The model with its drafter", weights, memory.cache_bytes(model, _CONTEXT))
+    weights, instead = sum(map(memory.entry_bytes, entries)), "Generate without drafts."
+    if model.streaming:
+        model.streaming.make_room(weights)
+        weights += model.streaming.nbytes
+        instead = "Generate without drafts, or keep fewer experts with expert_cache_gb."
+    weights, cache = weights + sum(held.values()), memory.cache_bytes(model, _CONTEXT)
+    memory.require_room("The model with its drafter", weights, cache, instead)
     # Only now, so that a drafter that does not fit is not downloaded.
     local = download(Location(checkpoint.folder, checkpoint.gguf)).folder
     build.fill(holder, entries, replace(checkpoint, folder=local))

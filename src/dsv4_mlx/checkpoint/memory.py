@@ -21,7 +21,12 @@ class Capacity(NamedTuple):
     nbytes: float
     what: str
     """Where the limit comes from, for messages."""
-    advice: str = ""
+    raised: float = 0
+    """On a Mac, the larger limit that `command` sets. It still leaves memory for the system."""
+
+    @property
+    def command(self) -> str:
+        return f"sudo sysctl iogpu.wired_limit_mb={int(self.raised) >> 20}"
 
 
 def capacity() -> Capacity:
@@ -35,11 +40,10 @@ def capacity() -> Capacity:
         return Capacity(gigabytes * 1e9, f"set by {OVERRIDE}")
     device = mx.device_info() if mx.default_device().type == mx.gpu else {}
     if "max_recommended_working_set_size" in device:
-        return Capacity(
-            float(device["max_recommended_working_set_size"]),
-            f"what macOS lets the GPU use, of {amount(float(device['memory_size']))}",
-            "`sudo sysctl iogpu.wired_limit_mb=N` raises the GPU's share. ",
-        )
+        share, total = int(device["max_recommended_working_set_size"]), int(device["memory_size"])
+        raised = total - max(min(8 << 30, total // 4), total // 16)
+        what = f"what macOS lets the GPU use, of {amount(total)}"
+        return Capacity(share, what, raised if raised > share + (1 << 28) else 0)
     if "total_memory" in device:
         return Capacity(float(device["total_memory"]), "the GPU's memory")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -67,14 +71,15 @@ def cache_bytes(model: Model, context: int) -> int:
     return fixed + math.ceil(context * sum(layout.bytes_per_token for layout in layouts))
 
 
-def require_room(label: str, weights: int, cache: int = 0) -> None:
-    """Refuse a model that cannot fit, since trying would end in swapping or an OOM kill."""
+def require_room(label: str, weights: int, cache: int, instead: str) -> None:
+    """Refuse what cannot fit, since trying would end in swapping or an OOM kill."""
     room = capacity()
     if weights + cache > room.nbytes:
         more = f" and {amount(cache)} for a short cache" if cache else ""
+        if weights + cache <= room.raised:
+            instead += f" Or raise the GPU's share with `{room.command}`."
         raise Error(
             f"{label} needs {amount(weights)} for its weights{more}, but this machine has "
-            f"{amount(room.nbytes)} ({room.what}). {room.advice}Choose a smaller file, or make "
-            f"one with `dsv4 convert`. To try anyway, set {OVERRIDE}="
-            f"{math.ceil((weights + cache) / 1e9)}."
+            f"{amount(room.nbytes)} ({room.what}). {instead} "
+            f"To try anyway, set {OVERRIDE}={math.ceil((weights + cache) / 1e9)}."
         )

@@ -63,6 +63,11 @@ class Stored:
     def name(self) -> str:
         return self.members["weight"][0].name
 
+    @property
+    def verbatim(self) -> list[str]:
+        """The member that each plane is a plain copy of; none if any plane is repacked."""
+        return [plane for plane in PLANES if plane in self.members] if type(self) is Stored else []
+
     def read(self, read: Reader, require: Require) -> Matrix:
         return Matrix(self.format, tuple(map(mx.contiguous, self._planes(read, require))))
 
@@ -94,6 +99,11 @@ class _Tiled(Stored):
 
     tile: tuple[int, int]
 
+    @property
+    def verbatim(self) -> list[str]:
+        plain = self.tile == (1, _MX_GROUP) and self.members["scale"][0].type not in FLOATS
+        return ["weight", "scale"] if plain else []
+
     def _planes(self, read: Reader, require: Require) -> Planes:
         tensors, weight = self.members["scale"], self.members["weight"][0]
         shape = (len(tensors) * math.prod(tensors[0].shape[:-2]), *tensors[0].shape[-2:])
@@ -117,6 +127,10 @@ class _Tiled(Stored):
 @dataclass(frozen=True)
 class _GgufBlocks(Stored):
     """A quantised GGUF tensor, whose blocks interleave scales and codes."""
+
+    @property
+    def verbatim(self) -> list[str]:
+        return ["weight"] if self.format.as_in_gguf else []
 
     def _planes(self, read: Reader, require: Require) -> Planes:
         return self.format.from_gguf(self._rows(read, "weight", mx.uint8))

@@ -40,6 +40,8 @@ def subject_from(args: argparse.Namespace) -> Model:
         raise Error("--model and --random each choose the model. Pass only one.")
     if args.random and args.adapter_path:
         raise Error("--adapter-path needs the model that it was trained on. Pass --model.")
+    if args.random and args.expert_cache_gb is not None:
+        raise Error("--expert-cache-gb needs a file to stream the experts from. Pass --model.")
     if args.random:
         options = {"dtype": args.dtype, "backend": args.backend, "dense_bits": args.dense_bits}
         return random_model(args.random, args.layout, share_experts=args.share_experts, **options)

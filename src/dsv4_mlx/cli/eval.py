@@ -62,9 +62,8 @@ def run(args: argparse.Namespace) -> None:
                 f"{checkpoint} and {reference} have different vocabularies, so their predictions "
                 "cannot be compared. Give two conversions of one model."
             )
-    results = score(
-        checkpoint, reference, windows, activation_dtype(args.dtype), backend, args.dense_bits
-    )
+    options = activation_dtype(args.dtype), backend, args.dense_bits
+    results = score(checkpoint, reference, windows, *options, args.expert_cache_gb is not None)
     if args.json:
         print(json.dumps(results, indent=2))
     else:

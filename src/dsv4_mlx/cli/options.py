@@ -45,6 +45,7 @@ def add_model_options(parser: argparse.ArgumentParser, *, adapter: bool = True) 
     )
     if adapter:
         parser.add_argument("--adapter-path", help="a LoRA adapter's folder, as mlx-lm writes it")
+    add_expert_cache_option(parser)
     parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument(
@@ -64,6 +65,16 @@ def add_dense_bits_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_expert_cache_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--expert-cache-gb",
+        type=number(float, 0, 1e6),
+        metavar="GB",
+        help="stream the routed experts from disk, keeping this much of them in memory "
+        "(default: stream only if they do not fit)",
+    )
+
+
 def add_early_exit_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--early-exit",
@@ -80,6 +91,7 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "revision": args.revision,
         "dense_bits": args.dense_bits,
         "adapter_path": args.adapter_path,
+        "expert_cache_gb": args.expert_cache_gb,
     }
 
 

@@ -119,6 +119,7 @@ def _describe(model: Model) -> tuple[str, dict[str, mx.array]]:
     dtype = _Spelled(_DTYPES[model.dtype])
     settings: list[Any] = [config, dtype, model.round_trips]
     settings += model.cache_settings()
+    settings += [model.streaming.digest] if model.streaming else []
     arrays: dict[str, mx.array] = {}
     for path, module in sorted(model.named_modules(), key=lambda pair: pair[0]):
         if path.partition(".")[0] == "mtp":

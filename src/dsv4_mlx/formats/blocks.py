@@ -75,6 +75,10 @@ class BlockFormat(WeightFormat):
         return self.nbytes % 16 == 0
 
     @property
+    def as_in_gguf(self) -> bool:
+        return self._aligned and self.arrange is None
+
+    @property
     def codebook(self) -> mx.array | None:
         return books.codebook(self.name) if self.name.startswith("IQ") else None
 
@@ -83,10 +87,15 @@ class BlockFormat(WeightFormat):
             raw = self.arrange(raw.reshape(-1, self.nbytes)).reshape(raw.shape)
         return (raw.view(mx.uint32),) if self._aligned else _planes(*self._body_and_scales(raw))
 
+    @property
+    def parts(self) -> tuple[slice, slice]:
+        """Where a block has its body, and the bytes that move to the end of the row."""
+        start, stop = self.scales[0], self.scales[1] + self.extra
+        return slice(start) if start else slice(stop, None), slice(start, stop)
+
     def _body_and_scales(self, raw: mx.array) -> tuple[mx.array, mx.array]:
-        blocks, (start, stop) = mx.unflatten(raw, -1, (-1, self.nbytes)), self.scales
-        stop += self.extra
-        return blocks[..., :start] if start else blocks[..., stop:], blocks[..., start:stop]
+        blocks, (body, scales) = mx.unflatten(raw, -1, (-1, self.nbytes)), self.parts
+        return blocks[..., body], blocks[..., scales]
 
     def dequantize(self, planes: Planes) -> mx.array:
         raw, size = planes[0].view(mx.uint8), self.scales[1] - self.scales[0]

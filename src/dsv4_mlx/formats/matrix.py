@@ -80,6 +80,11 @@ class WeightFormat(ABC):
         """As `matmul`, where `x[i]` is multiplied by matrix `ids[i]`. `ordered` ids ascend."""
         raise NotImplementedError(f"MLX has no gathered matmul for {self.label}")
 
+    @property
+    def as_in_gguf(self) -> bool:
+        """Whether `from_gguf` leaves the bytes as they are."""
+        return False
+
     def from_gguf(self, raw: mx.array) -> Planes:
         """Repack a GGUF tensor, uint8 `[..., rows, row bytes]`. For those in `GGUF_FORMATS`."""
         raise NotImplementedError(f"GGUF has no {self.label}")

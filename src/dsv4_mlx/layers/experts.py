@@ -82,16 +82,22 @@ class MoE(nn.Module):
     def __call__(self, x: mx.array, step: Step) -> mx.array:
         """`[batch, tokens, hidden]` -> the same."""
         chosen, weights = self.gate(x, step)
+        mixed, each = self.outputs(x, chosen, weights, step)
+        return mixed if each is None else self._hook_outputs(x, each, weights, mixed, step)
+
+    def outputs(
+        self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step
+    ) -> tuple[mx.array, mx.array | None]:
+        """The sum of the experts' outputs and, only if a hook wants them, each routed one's."""
         mixed = self._mix(x, chosen, weights, step.backend)
-        if step.hooked("ffn.expert_outputs", "ffn.shared_output"):
-            return self._hook_outputs(x, chosen, weights, mixed, step)
-        return mixed
+        if not step.hooked("ffn.expert_outputs", "ffn.shared_output"):
+            return mixed, None
+        return mixed, mx.unflatten(self._each(x, chosen, step.backend), 0, chosen.shape)
 
     def _hook_outputs(
-        self, x: mx.array, chosen: mx.array, weights: mx.array, mixed: mx.array, step: Step
+        self, x: mx.array, each: mx.array, weights: mx.array, mixed: mx.array, step: Step
     ) -> mx.array:
         """Each expert's output, which the fused op never holds, and their sum after any edit."""
-        each = mx.unflatten(self._each(x, chosen, step.backend), 0, chosen.shape)
         shared = self._shared(x, step.backend)
         new_each = step.hook("ffn.expert_outputs", each)
         new_shared = step.hook("ffn.shared_output", shared)

@@ -37,6 +37,8 @@ class Model(nn.Module):
     """Reads a drafter that the checkpoint has, and that was left out to save memory."""
     pending: Callable[[], None] | None = None
     """What `lazy=True` put off until the first call."""
+    streaming: Any = None
+    """A `streaming.model.Streaming`, if the routed experts are read from disk as needed."""
 
     def __init__(
         self,
@@ -115,6 +117,15 @@ class Model(nn.Module):
                     "weights only there. Call it once on that thread, or load it on this one."
                 ) from error
             self.pending = None
+
+    def save_weights(self, file: str) -> None:
+        self.materialize()
+        if self.streaming:
+            raise Error(
+                "This model streams its routed experts from disk, so saving its weights would "
+                "leave them out. Write a checkpoint with `dsv4 convert`."
+            )
+        super().save_weights(file)
 
     def _repr_html_(self) -> str:
         from ..explore.display import model_html

@@ -18,10 +18,13 @@ class Overlap:
 
     def launch(self, layers: range, *others: Any) -> None:
         """`mx.async_eval` the cache of those layers, and `others`."""
-        for index in layers:
-            # MLX appends in place only to a buffer that nothing else holds.
-            self._cache[index].take_buffers(self._work[index])
+        self.hand_over(layers)
         self._evaluate(mx.async_eval, [self._work[index].arrays for index in layers], others)
+
+    def hand_over(self, layers: range) -> None:
+        """Call this just before a launch: MLX appends in place only to a buffer held once."""
+        for index in layers:
+            self._cache[index].take_buffers(self._work[index])
 
     def launch_and_throttle(self, index: int) -> None:
         """Launch that layer, and wait for the one before, so that at most two are in flight.

@@ -34,11 +34,11 @@ _REREAD = 2048
 
 class Runner:
     def __init__(self, policy: PrefillPolicy | None = None) -> None:
-        self._policy = policy or PrefillPolicy()
+        self.policy = policy or PrefillPolicy()
         self._graphs, self._check = Graphs(), CacheCheck()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
-        return type(self)(self._policy)
+        return type(self)(self.policy)
 
     def read(
         self,
@@ -60,11 +60,11 @@ class Runner:
         cache = model.make_cache() if cache is None else cache
         self._check(model, cache, tokens.shape[0])
         if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
-            self._graphs.drop_if_edited(model)
-        size, chunks = max(1, CHUNK // tokens.shape[0]), []
+            self._drop_if_edited(model)
+        size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
         for start in range(0, tokens.shape[1], size):
             part = tokens if tokens.shape[1] <= size else tokens[:, start : start + size]
-            deferring = kept and not transformed and self._policy.defers(model, part, cache, hooks)
+            deferring = kept and not transformed and self._defers(model, part, cache, hooks)
             self._catch_up(model, cache, hooks, hidden_layers, deferring)
             chunks.append(self._chunk(model, backend, part, cache, hooks, hidden_layers, deferring))
         output = chunks[0]
@@ -81,8 +81,19 @@ class Runner:
         """As `Model.catch_up`."""
         wire_memory()
         self._check(model, cache, None)
-        self._graphs.drop_if_edited(model)
+        self._drop_if_edited(model)
         return self._catch_up(model, cache, model.hooks, hidden_layers, deferring=False)
+
+    def _drop_if_edited(self, model: Runnable) -> None:
+        self._graphs.drop_if_edited(model)
+
+    def _most_tokens(self, model: Runnable, hooks: Hooks) -> int:
+        return CHUNK
+
+    def _defers(
+        self, model: Runnable, tokens: mx.array, cache: list[LayerCache], hooks: Hooks
+    ) -> bool:
+        return self.policy.defers(model, tokens, cache, hooks)
 
     def _chunk(
         self,
@@ -112,13 +123,16 @@ class Runner:
             if tokens.size >= THROTTLED_FROM:
                 step.on_layer = overlap.launch_and_throttle
             if deferring:
-                output, update.after[0] = self._policy.prefill(model, step, work, update.after[0])
+                output, update.after[0] = self.policy.prefill(model, step, work, update.after[0])
             else:
                 output = self._eager(model, step, work, update.before)
+        return self._commit(cache, update, output)
+
+    def _commit(self, cache: list[LayerCache], update: sequence.Update, output: Output) -> Output:
         # Whoever evaluates the logits then evaluates the cache, or its graph would grow unseen.
         # The hidden states are not tied to it: a caller that kept them lazy would hold the buffers.
         logits = mx.depends(output.logits, update.finish())
-        sequence.commit(cache, work)
+        sequence.commit(cache, update.work)
         return Output(logits, output.hidden)
 
     def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
@@ -150,7 +164,7 @@ class Runner:
     ) -> mx.array | None:
         """Recompute the sequences that are behind, each alone, so that the others cost nothing."""
         behind = [
-            self._policy.is_behind(history, hooks, hidden_layers, deferring)
+            self.policy.is_behind(history, hooks, hidden_layers, deferring)
             for history in cache[0].histories
         ]
         if not any(behind):
@@ -158,7 +172,7 @@ class Runner:
         rows, hooks, hidden = sequence.split(cache), hooks.unobserved(), None
         for row in (row for row, due in zip(rows, behind, strict=True) if due):
             reread = partial(self._reread, model, row, hooks, hidden_layers)
-            hidden = self._policy.catch_up(model, row, hooks, hidden_layers, reread)
+            hidden = self.policy.catch_up(model, row, hooks, hidden_layers, reread)
         sequence.rejoin(cache, rows)
         return hidden if len(rows) == 1 else None
 

@@ -1,0 +1,130 @@
+"""A streamed model gives the resident model's logits, whatever its pool and its caller."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import streamed
+from mlx_lm.generate import generate_step
+from small_model import References, worst
+from streamed import EXPERTS, LAYER_BYTES, load_model, read_in_turns, tokens
+
+from dsv4_mlx import cache as caches
+from dsv4_mlx.cache import history
+from dsv4_mlx.cli import main
+from dsv4_mlx.streaming import experts, sweep
+
+# The fewest allowed, less than a layer, one layer, two and a few, and nearly everything.
+POOLS = [2, 7, EXPERTS, 2 * EXPERTS + 3, 3 * EXPERTS - 1]
+
+
+@pytest.fixture
+def short_sweeps(monkeypatch):
+    monkeypatch.setattr(experts, "WHOLE_FROM", 24)
+    monkeypatch.setattr(sweep, "CHUNK", 32)
+    monkeypatch.setattr(history, "INTERVAL", 128)
+
+
+def same(got, want):
+    """To the bit on the CPU. A GPU rounds compiled steps differently when they are cut up."""
+    if mx.default_device().type == mx.cpu:
+        return np.array_equal(got, want)
+    return worst(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("slots", POOLS)
+def test_turns_of_every_length(folder, resident, slots, monkeypatch):
+    monkeypatch.setattr(experts, "WHOLE_FROM", 40)
+    model, counts = streamed.load(folder, slots), [5, 1, 1, 41, 1, 34, 3, 1]
+    assert model.streaming.store.pools[0].count == slots
+    assert same(read_in_turns(model, counts), read_in_turns(resident, counts))
+
+
+@pytest.mark.parametrize("slots", [2, 20])
+def test_mlx_lm_s_loop_which_builds_a_step_ahead(folder, resident, slots):
+    def steps(model):
+        return np.stack([np.array(p) for _, p in generate_step(tokens(6)[0], model, max_tokens=8)])
+
+    assert same(steps(streamed.load(folder, slots)), steps(resident))
+
+
+@pytest.mark.parametrize("slots", [6, 40])
+def test_compiled_segments_with_a_batch_and_a_trim(folder, resident, slots):
+    def run(model):
+        cache = model.make_cache()
+        logits = [model(tokens(10, batch=2), cache)]
+        for seed in range(4):
+            logits.append(model(tokens(1, seed, batch=2), cache))
+            caches.trim(cache, seed == 2)
+        return mx.concatenate(logits, axis=1)
+
+    model = streamed.load(folder, slots)
+    model.backend = References()
+    assert worst(run(model), run(resident)) < 1e-4
+    assert model.runner._segments._graphs
+
+
+@pytest.mark.parametrize("slots", [2, EXPERTS + 2, 2 * EXPERTS + 8])
+def test_a_long_prompt_reads_each_expert_once(folder, resident, slots, short_sweeps):
+    model, prompt = streamed.load(folder, slots), tokens(160)
+    got, want = model.make_cache(), resident.make_cache()
+    logits = model(prompt, got)
+    assert model.streaming.counters().bytes_read == 3 * LAYER_BYTES
+    chunks = [resident(prompt[:, at : at + 32], want) for at in range(0, 160, 32)]
+    assert same(logits, mx.concatenate(chunks, axis=1))
+    # So far back that the snapshot from the middle of the sweep is needed.
+    assert caches.trim(got, 30) == caches.trim(want, 30) == 30
+    assert same(model(tokens(1), got), resident(tokens(1), want))
+
+
+def test_a_sweep_of_a_padded_batch(folder, resident, short_sweeps):
+    def run(model, size):
+        cache, prompt = model.make_cache(), tokens(48, batch=2)
+        for entry in cache:
+            entry.prepare(lengths=[48, 13])
+        for at in range(0, 48, size):
+            model(prompt[:, at : at + size], cache)
+        for entry in cache:
+            entry.finalize()
+        return model(tokens(1, batch=2), cache)
+
+    assert same(run(streamed.load(folder, 35), 48), run(resident, 16))
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        [("IQ2_XXS", "Q2_K"), ("Q4_K", "Q4_K")],
+        [("MXFP4", "IQ3_S")],
+        [("Q8_0", "F16")],
+    ],
+    ids=lambda types: "-".join(sum(types, ())),
+)
+def test_ggufs(tmp_path, types):
+    path = streamed.gguf(tmp_path / "model.gguf", *types)
+    want = load_model(path)
+    layers = [
+        sum(p.nbytes for m in x.ffn.experts.matrices() for p in m.planes) for x in want.layers
+    ]
+    model = load_model(path, expert_cache_gb=sum(layers) / 2e9)
+    assert [pool.count for pool in model.streaming.store.pools] < [10] * len(types)
+    assert same(read_in_turns(model, [3, 1]), read_in_turns(want, [3, 1]))
+
+
+@pytest.mark.parametrize("bits", [None, 3])
+def test_mlx_folders(folder, tmp_path, bits):
+    options = [f"--q-bits={bits}"] if bits else []
+    assert main(["convert", f"--model={folder}", f"--mlx-path={tmp_path / 'out'}", *options]) == 0
+    model, want = streamed.load(tmp_path / "out", 5), load_model(tmp_path / "out")
+    assert same(read_in_turns(model, [6, 1]), read_in_turns(want, [6, 1]))
+
+
+def test_copies_and_threads_share_the_pool_in_turns(folder, resident):
+    model, counts = streamed.load(folder, 3), [4, 1, 1, 1]
+    want, other = read_in_turns(resident, counts), copy.deepcopy(model)
+    assert other.streaming is model.streaming
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(read_in_turns, [model, other], [counts] * 2))
+    assert all(same(got, want) for got in [*results, read_in_turns(model, counts)])
