@@ -9,13 +9,18 @@ from __future__ import annotations
 import argparse
 import gc
 import statistics
+import time
+from collections.abc import Callable
 
 import mlx.core as mx
+from mlx_lm.generate import generate_step
 
 from dsv4_mlx.backend import BACKENDS
-from dsv4_mlx.bench.measure import measure
+from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
 from dsv4_mlx.models import Model
+
+STEPS = 32
 
 
 def expert_types(text: str) -> list[str]:
@@ -25,11 +30,24 @@ def expert_types(text: str) -> list[str]:
     return names
 
 
-def compare(name: str, model: Model, q2: Model, context: int, rounds: int) -> None:
-    turns = [
-        [measure(each, context, prefill=False)["decode_tps"] for each in (model, q2)]
-        for _ in range(rounds)
-    ]
+def timer(model: Model, context: int) -> Callable[[], float]:
+    """Each call decodes further through mlx-lm's loop, and gives the tokens a second."""
+    cache = filled_cache(model, context - 1)
+
+    def decode(steps: int = STEPS) -> float:
+        tokens = generate_step(mx.array([5]), model, max_tokens=steps + 1, prompt_cache=cache)
+        times = [time.perf_counter() for _ in tokens]
+        mx.synchronize()
+        return steps / (times[-1] - times[0])
+
+    # Each shape of step is traced before the clock runs.
+    decode(8)
+    return decode
+
+
+def compare(name: str, model: Model, q2: Callable[[], float], context: int, rounds: int) -> None:
+    decode = timer(model, context)
+    turns = [(decode(), q2()) for _ in range(rounds)]
     speed, base = map(statistics.median, zip(*turns, strict=True))
     share = statistics.median(ours / theirs for ours, theirs in turns)
     print(
@@ -57,7 +75,7 @@ def main() -> None:
             "flash", layout, experts=experts, share_experts=True, backend=args.backend
         )
 
-    q2 = make("q2")
+    q2 = timer(make("q2"), args.context)
     for name in args.experts or [layout for layout in LAYOUTS if layout != "q2"]:
         model = make("q2", name) if args.experts else make(name)
         compare(name, model, q2, args.context, args.rounds)
