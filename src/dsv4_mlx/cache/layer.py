@@ -87,8 +87,9 @@ class LayerCache(BaseLayerCache):
         heads, visible = weights.shape[2], step.extents[ratio].visible
         q = run(IndexQueries(keys, heads), q, step.cos_sin(rope))
         score, count, indices = IndexScores(keys, heads, ratio), whole_blocks(visible), []
+        stored = self.buffer(step, "keys")
         for at, cursor in query_slices(step, count):
-            scores = run(score, q[:, at], weights[:, at], self.arrays["keys"], cursor, count)
+            scores = run(score, q[:, at], weights[:, at], stored, cursor, count)
             if step.hooked("attn.index_scores"):
                 edited = step.hook("attn.index_scores", scores[..., :visible])
                 if step.edited("attn.index_scores"):
@@ -121,6 +122,11 @@ class LayerCache(BaseLayerCache):
         if edited and indices is not None:
             view = view._replace(indices=views.ascending(indices))
         return step.backend.run(op, q, step.cos_sin(rope), sinks, view, step.cursor)
+
+    def buffer(self, step: Step, name: str) -> mx.array:
+        """The buffer `name`, without the spare slots that `cache.slots` may have given it."""
+        buffer, batch = self.arrays[name], step.tokens.shape[0]
+        return buffer if buffer.shape[0] == batch else buffer[:batch]
 
     def append(self, step: Step, name: str, rows: mx.array) -> None:
         """Write into the buffer `name` the stored rows of the groups that this chunk completes."""

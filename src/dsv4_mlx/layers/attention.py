@@ -111,4 +111,5 @@ class Attention(AttentionCore):
             for compressor in compressors:
                 compressor(*inputs[compressor.into], step, cache)
         indices = indexer(index_q[0], pooled[-1], step, cache) if indexer else None
-        return self.attend(q, window, cache.arrays.get("rows"), indices, step, cache)
+        rows = cache.buffer(step, "rows") if self.compressor else None
+        return self.attend(q, window, rows, indices, step, cache)

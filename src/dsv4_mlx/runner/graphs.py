@@ -17,7 +17,7 @@ from ..ops.cursor import cursor_rows, join_cursor
 from .protocol import Carry, Output, Runnable
 from .weights import WeightWatch
 
-_KEPT = 32
+_KEPT = 64
 """How many shapes of step stay compiled."""
 _STAGES = (0, 2, 6, 12, 20, 31, 45)
 """The first layer of each stage. They lengthen as the host gets ahead of the GPU."""
@@ -83,8 +83,9 @@ class Graphs:
             firsts = [first for first in _STAGES if first < len(cache)] if launch else [0]
             spans = starmap(range, pairwise([*firsts, len(cache)]))
             stages = {span: _compile(model, span, capacity, hooks, hidden_layers) for span in spans}
-            if tokens.shape[1] == 1:
+            if tokens.size == 1:
                 # Trace the steps that complete groups now too, so that no later token stalls.
+                # A batch changes shape while others stream, so there three short stalls are better.
                 for count in range(1 in capacity, len(capacity) + 1):
                     later = tuple(int(ratio in sorted(capacity)[:count]) for ratio in capacity)
                     _replay(stages, *arguments, fork(cache), later, None)

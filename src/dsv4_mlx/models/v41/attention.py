@@ -147,7 +147,7 @@ class SharedAttention(AttentionCore):
 
         window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
         if self.compressor:
-            shared["rows"], shared["keys"] = cache.arrays["rows"], cache.arrays["keys"]
+            shared["rows"], shared["keys"] = cache.buffer(step, "rows"), cache.buffer(step, "keys")
         if indexer:
             shared["indices"] = indexer(index_q[0], weights[0], step, cache)
         rows = indices = None
