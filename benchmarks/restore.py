@@ -19,7 +19,7 @@ from subject import model_from, parser_for
 
 from dsv4_mlx import Session
 from dsv4_mlx.bench.measure import filled_cache
-from dsv4_mlx.engine.session import CHUNK
+from dsv4_mlx.engine.sequence import CHUNK
 from dsv4_mlx.models import Model
 
 

@@ -17,10 +17,14 @@ import numpy as np
 from subject import model_from, parser_for
 
 from dsv4_mlx.bench.measure import filled_cache
-from dsv4_mlx.engine.decoding import plain
+from dsv4_mlx.engine.batch import Batch
+from dsv4_mlx.engine.decoding import DecodeLoop
+from dsv4_mlx.engine.generation import Generation
+from dsv4_mlx.engine.picker import Picker, pick
+from dsv4_mlx.engine.prompts import Encoded
+from dsv4_mlx.engine.reply import Reply
 from dsv4_mlx.engine.sampler import Sampler
 from dsv4_mlx.engine.sequence import CachedSequence
-from dsv4_mlx.engine.speculative import verify
 from dsv4_mlx.models import Model
 
 STEPS = 128
@@ -32,7 +36,7 @@ def report(
     model: Model, context: int = 4096, sizes: Sequence[int] = (2, 6), steps: int = STEPS
 ) -> None:
     works: list[Iterator[object]] = [
-        plain(model, CachedSequence(filled_cache(model, context)), 0, Sampler()),
+        _steps(model, CachedSequence(filled_cache(model, context))),
         *(
             _passes(model, CachedSequence(filled_cache(model, context)), size)
             for size in (1, *sizes)
@@ -49,13 +53,26 @@ def report(
         )
 
 
-def _passes(model: Model, timeline: CachedSequence, size: int) -> Iterator[None]:
-    # Unrelated tokens share fewer experts than real drafts do.
-    random = np.random.RandomState(0)
+def _steps(model: Model, sequence: CachedSequence) -> Iterator[None]:
+    prompt, loop = np.zeros(sequence.length + 1, np.int32), DecodeLoop(model, None)
+    reply = Reply(None, (), model.config.max_position_embeddings)
+    generation = Generation(model, None, Encoded(prompt), Picker(prompt, Sampler()), reply)
+    generation.start_from(sequence)
+    loop.join(generation)
     while True:
-        token, *drafts = random.randint(model.config.vocab_size, size=size).tolist()
-        verify(model, timeline, token, mx.array([drafts], mx.int32), Sampler())
-        timeline.drop(size - 1)
+        loop.step()
+        yield
+
+
+def _passes(model: Model, sequence: CachedSequence, size: int) -> Iterator[None]:
+    # Unrelated tokens share fewer experts than real drafts do.
+    random, batch = np.random.RandomState(0), Batch(model)
+    picker = Picker(np.zeros(sequence.length, np.int32), Sampler())
+    batch.join(sequence)
+    while True:
+        tokens = mx.array([random.randint(model.config.vocab_size, size=size).tolist()], mx.int32)
+        pick([picker], batch.read(tokens, keep_hidden=True)).read(0)
+        batch.trim([size - 1])
         yield
 
 

@@ -13,7 +13,15 @@ from small_model import small_model, some_tokens
 import dsv4_mlx
 from dsv4_mlx import Session
 from dsv4_mlx.cache import history
-from dsv4_mlx.engine import decoding, memory_cache, sequence, session, speculative
+from dsv4_mlx.engine import (
+    batch,
+    decoding,
+    generation,
+    memory_cache,
+    sequence,
+    session,
+    speculative,
+)
 from dsv4_mlx.engine.reply import Reply
 from dsv4_mlx.text import releases
 
@@ -124,7 +132,7 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(tmp_path, draft):
     start = Session(model, None, draft=draft)
     reply_to(start, ROW[:3], 1)
     want = reply_to(start.fork(), ROW[:5], 5)
-    modules = (decoding, memory_cache, session, speculative, sequence)
+    modules = (batch, decoding, generation, memory_cache, session, speculative, sequence)
     files = {module.__file__ for module in modules}
     stopped_at = set()
 

@@ -8,7 +8,7 @@ import dsv4_mlx
 from dsv4_mlx.backend import Target, checks
 from dsv4_mlx.backend.dry_run import DryRun
 from dsv4_mlx.backend.tuning import TABLES
-from dsv4_mlx.engine import decoding, speculative
+from dsv4_mlx.engine import generation, picker
 
 MODELS = {
     "v4": lambda: small_model(True, mx.bfloat16),
@@ -24,9 +24,9 @@ def test_later_prompts_use_only_variants_that_were_built(name, table, monkeypatc
     model, built = MODELS[name](), set()
     model.backend = DryRun(Target("metal", TABLES[table]))
     monkeypatch.setattr(checks, "build", lambda _, op: built.add(op))
-    for module in (decoding, speculative):
+    for module in (generation, picker):
         # A dry run's logits are zeros, which would be refused.
-        monkeypatch.setattr(module, "sizes_of", lambda logits: mx.ones(logits.shape[:2]))
+        monkeypatch.setattr(module, "require_sound", lambda _: None)
     session = dsv4_mlx.Session(model, None)
     session._warm_up()
     assert not session.tokens

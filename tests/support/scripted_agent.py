@@ -9,7 +9,6 @@ import json
 import sys
 from itertools import chain, repeat
 from pathlib import Path
-from types import SimpleNamespace
 
 import mlx.core as mx
 from replies import block, invoke, parameter, spelled
@@ -49,26 +48,25 @@ class ScriptedModelSession(Session):
         super().__init__(tiny_model(), demo_tokenizer())
         self.model.runner, self.replies, self.prompts = LoggingRunner(log), list(replies), []
 
-    def _decode(self, sequence, prompt, sampler, limit):
-        if not limit:
+    def _decode(self, generation):
+        if generation.finished:
             return iter(())
-        self.prompts.append(list(prompt))
+        self.prompts.append(list(generation.tokens))
         reply = self.replies.pop(0)
         tokens = ids_of(reply) if isinstance(reply, str) else reply
-        return self._say(
-            sequence, prompt, chain(tokens, repeat(self.tokenizer.eos_token_id)), limit
-        )
+        return self._say(generation, chain(tokens, repeat(self.tokenizer.eos_token_id)))
 
-    def _say(self, sequence, prompt, tokens, limit):
-        return ([token] for token in tokens)
+    def _say(self, generation, tokens):
+        while not generation.finished:
+            yield generation.add([next(tokens)], [])
 
 
 class DecodingSession(ScriptedModelSession):
     """Runs the real decode loop, one pass for each token."""
 
-    def _say(self, sequence, prompt, tokens, limit):
-        sampler = SimpleNamespace(pick=lambda *_: mx.array([[next(tokens)]], mx.int32))
-        return Session._decode(self, sequence, prompt, sampler, limit)
+    def _say(self, generation, tokens):
+        generation.picker.custom = lambda _: mx.array([next(tokens)])
+        return Session._decode(self, generation)
 
 
 def read_twice(passes):

@@ -11,7 +11,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,7 +36,11 @@ _BLOCK = 1 << 20
 
 
 def write(path: Path, sequence: CachedSequence, fingerprint: str) -> None:
-    """Replace `path` in one step, with a file that only its owner can read."""
+    place(path, lambda file: dump(file, sequence, fingerprint))
+
+
+def dump(file: BinaryIO, sequence: CachedSequence, fingerprint: str) -> None:
+    """All of the file but its checksum."""
     arrays, metadata = caches.to_arrays(sequence.cache)
     prefix_key, mark = sequence.prefix_key(), sequence.checkpoint
     arrays["session.tokens"] = mx.array(prefix_key.tokens)
@@ -54,10 +58,15 @@ def write(path: Path, sequence: CachedSequence, fingerprint: str) -> None:
         "bookmark": json.dumps(mark and [mark.floor, mark.length]),
         "checksum": _BLANK,
     }
+    mx.save_safetensors(file, arrays, metadata)
+
+
+def place(path: Path, fill: Callable[[BinaryIO], object]) -> None:
+    """Replace `path` in one step with a `dump`, in a file that only its owner can read."""
     handle, partial = tempfile.mkstemp(PARTIAL, f".{path.name}.", path.parent)
     try:
         with open(handle, "w+b") as file:
-            mx.save_safetensors(file, arrays, metadata)
+            fill(file)
             at, _, checksum = _checksums(file)
             file.seek(at)
             file.write(checksum)

@@ -1,34 +1,171 @@
-"""The plain decode loop."""
+"""The decode loop, for `Session`'s one reply and for the server's many alike.
+
+A plain step is pipelined: the host launches it on tokens that the GPU is still picking, and only
+then waits for those. A speculative step verifies drafts in one pass. There the model picks each
+token just as it would alone, and a draft is accepted if it is that token, so a drafter changes how
+many tokens a pass gives, and never which.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..models import Model
-from .sampler import Sampler, checked, sizes_of
+from ..models.drafter import Drafter
+from ..runner.runner import DECODE_TOKENS
+from .batch import SPARE_BYTES, Batch
+from .generation import Generation
+from .logprobs import Logprob
+from .picker import Picks, pick
 from .sequence import CachedSequence
+from .speculative import Speculator
+
+_CLEAR_EVERY = 256
+"""Steps between returns of MLX's spare buffers to the system."""
 
 
-def plain(
-    model: Model, sequence: CachedSequence, token: int, sampler: Sampler, keep_hidden: bool = False
-) -> Iterator[list[int]]:
-    """Read `token`, and yield the tokens that follow it one at a time.
+class DecodeLoop:
+    """Generations join and leave between steps. One that finishes or fails leaves by itself.
 
-    The host builds each step while the GPU runs the one before, so by the time a token is yielded
-    the sequence has read it.
+    With picks in flight, each sequence has read all of its generation's tokens. With none, it has
+    read all but the last.
+
+    Args:
+        most, spare_bytes: As for `Batch`.
     """
 
-    def step(tokens: mx.array) -> tuple[mx.array, mx.array]:
-        logits = sequence.step(model, tokens, keep_hidden)
-        result = sampler.pick(logits, sequence.length), sizes_of(logits)
-        mx.async_eval(result)
-        return result
+    def __init__(
+        self, model: Model, drafter: Drafter | None, most: int = 1, spare_bytes: float = SPARE_BYTES
+    ) -> None:
+        self._model, self._drafter = model, drafter
+        self._batch = Batch(model, most, spare_bytes)
+        self.generations: list[Generation] = []
+        """In the order of the batch's rows."""
+        self._speculators: dict[Generation, Speculator] = {}
+        self._in_flight: Picks | None = None
+        self._steps = 0
 
-    current = step(mx.array([[token]], mx.int32))
-    while True:
+    def join(self, generation: Generation) -> None:
+        """Add one that has finished its prompt, unless it wanted no reply."""
+        if generation.finished:
+            return
+        self._drain()
+        self._batch.join(generation.sequence)
+        self.generations.append(generation)
+        if self._drafter:
+            self._speculators[generation] = Speculator(self._model, self._drafter, generation)
+
+    def cancel(self, generation: Generation) -> None:
+        """End its reply here. It gets its cache back."""
+        generation.finished = True
+        self._drain()
+
+    def copy_of(self, generation: Generation) -> CachedSequence:
+        """Its sequence as it stands, for another prompt to start from."""
+        return self._batch.copy_of(self.generations.index(generation))
+
+    def step(self) -> None:
+        """Make at most one piece for each generation."""
+        if not self._speculates():
+            self._plain_step()
+        elif self._in_flight:
+            self._drain()
+        else:
+            self._speculative_step()
+        self._steps += 1
+        if self._steps % _CLEAR_EVERY == 1:
+            mx.clear_cache()
+
+    def _speculates(self) -> bool:
+        """Drafts must fit in the few tokens that the decode kernels take, over the whole batch."""
+        rows = len(self.generations)
+        willing = sum(not speculator.paused for speculator in self._speculators.values())
+        return 2 * rows <= DECODE_TOKENS and 2 * willing >= rows
+
+    def _plain_step(self) -> None:
+        before, picks = list(self.generations), self._in_flight
         # The model looks at ids that are not lazy, which would wait for the step that is running.
-        following = step(mx.stop_gradient(current[0]))
-        yield checked(*current)
-        current = following
+        tokens = mx.stop_gradient(picks.tokens) if picks else self._last_tokens()
+        logits = self._batch.read(tokens, keep_hidden=self._drafter is not None)
+        # Launched before the wait, so that the GPU runs while the host computes a schema's mask.
+        mx.async_eval(logits)
+        self._drain()
+        if not self.generations:
+            return
+        if len(self.generations) < len(before):
+            logits = logits[mx.array([before.index(each) for each in self.generations])]
+        self._in_flight = pick([each.picker for each in self.generations], logits)
+
+    def _drain(self) -> None:
+        """Give the generations the tokens that are in flight, and let the finished ones go."""
+        picks, self._in_flight = self._in_flight, None
+        for row, generation in enumerate(self.generations):
+            if picks and not generation.finished:
+                try:
+                    tokens, logprobs = picks.read(row)
+                    generation.picker.accept(tokens[0])
+                    generation.add(tokens, logprobs)
+                except Exception as error:
+                    generation.fail(error)
+        for row in reversed(range(len(self.generations))):
+            if self.generations[row].finished:
+                self._batch.leave(row)
+                self._speculators.pop(self.generations[row], None)
+                self.generations[row] = self.generations[-1]
+                self.generations.pop()
+
+    def _speculative_step(self) -> None:
+        rows = len(self.generations)
+        speculators = [self._speculators[each] for each in self.generations]
+        for speculator in speculators:
+            speculator.draft()
+        # Every row reads as many tokens, so one that wants fewer drafts is padded and trimmed.
+        count = max(speculator.choose_count(rows) for speculator in speculators)
+        block = self._last_tokens()
+        if count:
+            drafts = mx.concatenate([speculator.padded(count) for speculator in speculators])
+            block = mx.concatenate([block, drafts], axis=1)
+        logits = self._batch.read(block, keep_hidden=True)
+        runs, logprobs = self._verify(logits, speculators)
+        self._batch.trim([count + 1 - len(run) for run in runs])
+        for row, generation in enumerate(self.generations):
+            if not generation.finished:
+                generation.add(runs[row], logprobs[row])
+                speculators[row].learn(runs[row], rows)
+        self._drain()
+
+    def _verify(
+        self, logits: mx.array, speculators: list[Speculator]
+    ) -> tuple[list[list[int]], list[list[Logprob]]]:
+        """Each row's accepted drafts and the token after them, and their log probabilities."""
+        generations, (rows, count, _) = self.generations, logits.shape
+        runs: list[list[int]] = [[] for _ in generations]
+        logprobs: list[list[Logprob]] = [[] for _ in generations]
+        stride = 1 if any(each.picker.stepwise for each in generations) else count
+        agreeing = list(range(rows))
+        for start in range(0, count, stride):
+            some = logits[:, start : start + stride]
+            some = some if len(agreeing) == rows else some[mx.array(agreeing)]
+            picks = pick([generations[row].picker for row in agreeing], some)
+            for index, row in enumerate(list(agreeing)):
+                generation, run = generations[row], runs[row]
+                try:
+                    tokens, scores = picks.read(index)
+                    logprobs[row] += scores
+                    for token in tokens:
+                        generation.picker.accept(token)
+                        run.append(token)
+                        if generation.reply.ends_with(run) or not speculators[row].foresaw(run):
+                            agreeing.remove(row)
+                            break
+                except Exception as error:
+                    generation.fail(error)
+                    agreeing.remove(row)
+            if not agreeing:
+                break
+        return runs, logprobs
+
+    def _last_tokens(self) -> mx.array:
+        return mx.array(cast(Any, [each.tokens[-1:] for each in self.generations]), mx.int32)

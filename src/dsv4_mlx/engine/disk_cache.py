@@ -7,10 +7,15 @@ its last use, and any file may vanish at any moment.
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import time
 import warnings
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +34,8 @@ _ABANDONED_SECONDS = 600
 _LARGE = 64 << 20
 _STALE_SHARE = 64
 """A large entry is written again only once it lacks this fraction of its tokens, to spare SSDs."""
+_PENDING_WRITES = 3
+"""Each holds a whole file in memory. With more than this, the next one waits for the disk."""
 
 
 class DiskCache:
@@ -37,6 +44,8 @@ class DiskCache:
         self._seen: dict[tuple[Path, int, int], tuple[PrefixKey, str] | None] = {}
         """By path, inode and size. None for a file that is of no use."""
         self._warned: set[object] = set()
+        self._writer = ThreadPoolExecutor(1, "dsv4-store")
+        self._writes: deque[Future[None]] = deque()
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -51,7 +60,7 @@ class DiskCache:
     ) -> tuple[CachedSequence, int] | None:
         """The entry that saves reading the most of `tokens`, if that is more than `beyond`."""
         entries = self._entries()
-        reaches = [(o.reach(tokens, salt), path) for path, (o, _) in entries.items()]
+        reaches = [(key.reach(tokens, salt), path) for path, (key, _) in entries.items()]
         foreign = None
         for claimed, path in sorted(reaches, reverse=True):
             if claimed <= beyond:
@@ -63,7 +72,7 @@ class DiskCache:
                 sequence = cache_file.read(path, fingerprint)
             except (Error, OSError) as error:
                 self._skip(path, error)
-                self._seen |= {key: None for key in self._seen if key[0] == path}
+                self._seen = self._seen | {key: None for key in self._seen if key[0] == path}
                 continue
             if (reach := sequence.prefix_key().reach(tokens, salt)) > beyond:
                 _touch(path)
@@ -72,8 +81,12 @@ class DiskCache:
             self._skip(foreign, cache_file.foreign(), key=entries[foreign][1])
         return None
 
-    def keep(self, sequence: CachedSequence, fingerprint: str) -> None:
-        """Write `sequence`, unless it is as good as there. A failure is only a warning."""
+    def keep(self, sequence: CachedSequence, fingerprint: str, wait: bool = True) -> None:
+        """Write `sequence`, unless it is as good as there. A failure is only a warning.
+
+        Unless the caller is to `wait`, it is copied out here and another thread writes it.
+        """
+        self.flush(0 if wait else _PENDING_WRITES)
         prefix_key, mark = sequence.prefix_key(), sequence.checkpoint
         tokens, salt = prefix_key.tokens, prefix_key.salts[-1][1]
         if not prefix_key.reach(tokens, salt):
@@ -90,13 +103,30 @@ class DiskCache:
         path = self.folder / f"dsv4-{xxhash.xxh3_128_hexdigest(name)}.safetensors"
         if (least := sequence.least_bytes) > self.budget:
             return self._too_large(least)
+        if wait:
+            write = partial(cache_file.write, path, sequence, fingerprint)
+            return self._add(path, write, prefix_key, ours)
+        # MLX is used on this thread alone.
+        cache_file.dump(copy := io.BytesIO(), sequence, fingerprint)
+        write = partial(cache_file.place, path, lambda file: file.write(copy.getbuffer()))
+        self._writes.append(self._writer.submit(self._add, path, write, prefix_key, ours))
+
+    def flush(self, leave: int = 0) -> None:
+        """Wait for the writes that are under way, but for the latest `leave` of them."""
+        while len(self._writes) > leave:
+            self._writes.popleft().result()
+
+    def _add(
+        self, path: Path, write: Callable[[], None], key: PrefixKey, ours: dict[Path, PrefixKey]
+    ) -> None:
+        tokens, salt = key.tokens, key.salts[-1][1]
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._sweep()
             self._redate()
-            cache_file.write(path, sequence, fingerprint)
+            write()
             _touch(path)
-            self._seen = {key: seen for key, seen in self._seen.items() if key[0] != path}
+            self._seen = {at: seen for at, seen in self._seen.items() if at[0] != path}
             if (size := path.stat().st_size) > self.budget:
                 path.unlink()
                 return self._too_large(size)
@@ -121,11 +151,12 @@ class DiskCache:
         return found
 
     def _entries(self) -> dict[Path, tuple[PrefixKey, str]]:
-        seen = {}
+        # The writing thread may replace `_seen` meanwhile.
+        known, seen = self._seen, {}
         for path, status in self._files(_ENTRY).items():
             key = (path, status.st_ino, status.st_size)
             try:
-                seen[key] = self._seen[key] if key in self._seen else cache_file.peek(path)
+                seen[key] = known[key] if key in known else cache_file.peek(path)
             except (Error, OSError) as error:
                 seen[key] = None
                 self._skip(path, error)

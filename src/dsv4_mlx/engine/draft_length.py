@@ -13,13 +13,12 @@ from operator import mul
 from ..backend.tuning import Tuning
 from ..runner.runner import DECODE_TOKENS
 
-MAX_DRAFTS = DECODE_TOKENS - 1
-"""With more, verifying them would no longer be a decode step."""
-
 _CREDIT = 3.0
 """Plain steps that drafting may lose before a pause, and the most gain that is remembered."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 512
-_MEMORY = 0.9
+"""In tokens. Each pause is twice as long as the one before, until drafting pays again."""
+_DECAY = 0.9
+"""Of the moving average of how often drafts are right."""
 _SURE = 4
 """Confidences are logits. Beyond this, they count as the same."""
 
@@ -30,23 +29,26 @@ class DraftLength:
         self._chances: dict[int, float] = {}
         """For each level of confidence, how often such a draft has lately been right."""
         self._balance, self._pause = 0.0, _FIRST_PAUSE
+        """The plain steps that drafting has gained or lost, and the length of the next pause."""
 
-    def worth(self, confidence: Sequence[float]) -> int:
-        """How many of the drafts give the most tokens for the time; at least one."""
-        chances = accumulate(map(self._chance, confidence[:MAX_DRAFTS]), mul)
-        rates = [(1 + right) / self._cost(n) for n, right in enumerate(accumulate(chances), 1)]
+    def worth(self, confidence: Sequence[float], rows: int) -> int:
+        """How many of the drafts give the most tokens for the time, in a batch of `rows`."""
+        # With more than this in all, verifying them would no longer be a decode step.
+        most = DECODE_TOKENS // rows - 1
+        expected = accumulate(accumulate(map(self._chance, confidence[:most]), mul))
+        rates = [(1 + right) / self._cost(n, rows) for n, right in enumerate(expected, 1)]
         return 1 + rates.index(max(rates))
 
     def learn(self, confidence: Sequence[float], right: Sequence[bool]) -> None:
         """Drafts after the first wrong one say nothing."""
         for each, was_right in zip(confidence, right, strict=False):
-            self._chances[_level(each)] = _MEMORY * self._chance(each) + (1 - _MEMORY) * was_right
+            self._chances[_level(each)] = _DECAY * self._chance(each) + (1 - _DECAY) * was_right
             if not was_right:
                 break
 
-    def pause_after(self, drafted: int, accepted: int) -> int:
+    def pause_after(self, drafted: int, accepted: int, rows: int) -> int:
         """How many tokens to decode plainly after such a round; mostly none."""
-        self._balance += 1 + accepted - self._cost(drafted)
+        self._balance += 1 + accepted - self._cost(drafted, rows)
         if self._balance >= _CREDIT:
             self._balance, self._pause = _CREDIT, _FIRST_PAUSE
         if self._balance > -_CREDIT:
@@ -55,9 +57,11 @@ class DraftLength:
         self._balance = -_CREDIT / 2
         return pause
 
-    def _cost(self, drafts: int) -> float:
-        """Of a round, in plain decode steps."""
-        return self._tuning.draft_round_cost + self._tuning.draft_token_cost * drafts
+    def _cost(self, drafts: int, rows: int) -> float:
+        """Of a round in which each row has so many drafts, in plain decode steps of that batch."""
+        per_token = self._tuning.draft_token_cost
+        per_row = self._tuning.draft_round_cost - 1 + per_token * drafts
+        return 1 + rows * per_row / (1 + per_token * (rows - 1))
 
     def _chance(self, confidence: float) -> float:
         level = _level(confidence)

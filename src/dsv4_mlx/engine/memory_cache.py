@@ -11,13 +11,15 @@ from .sequence import CachedSequence, PrefixKey
 
 KEPT = 4
 KEPT_BYTES = 2 * 10**9
+"""The most sequences that are kept besides those in use, and the most that they take."""
 
 
 @dataclass(eq=False)
 class _Held:
     sequence: CachedSequence
     prefix_key: PrefixKey
-    used: int
+    added: int
+    """By `MemoryCache._clock`."""
 
 
 class MemoryCache:
@@ -26,6 +28,12 @@ class MemoryCache:
     def __init__(self) -> None:
         self._held: list[_Held] = []
         self._clock = 0
+        """Counts look-ups."""
+        self.extra = 0
+        """How many sequences are kept beyond `KEPT`."""
+
+    def clear(self) -> None:
+        self._held = []
 
     def fork(self) -> MemoryCache:
         other = MemoryCache()
@@ -49,19 +57,25 @@ class MemoryCache:
         """Let go of what `current` goes on from, and then of what is over the limits."""
         prefix_key = current.prefix_key()
         # While two sequences share buffers, the one that goes on has to copy them.
-        self._held = [held for held in self._held if _lost(held, [prefix_key]) > RING_SLACK]
-        while len(self._held) > KEPT or sum(h.sequence.nbytes for h in self._held) > KEPT_BYTES:
+        self._held = [
+            held for held in self._held if _unique_tokens(held, [prefix_key]) > RING_SLACK
+        ]
+        most = KEPT + self.extra
+        while len(self._held) > most or sum(h.sequence.nbytes for h in self._held) > KEPT_BYTES:
             self._held.remove(min(self._held, key=lambda held: self._worth(held, prefix_key)))
 
     def _worth(self, held: _Held, current: PrefixKey) -> float:
-        """Plain LRU would let one agent's abandoned branches push out other conversations."""
+        """The tokens that only it has, over its age.
+
+        By age alone, one agent's abandoned branches would push out other conversations.
+        """
         others = [current, *(other.prefix_key for other in self._held if other is not held)]
-        return _lost(held, others) / (self._clock - held.used + 1)
+        return _unique_tokens(held, others) / (self._clock - held.added + 1)
 
 
-def _lost(held: _Held, others: list[PrefixKey]) -> int:
+def _unique_tokens(held: _Held, others: list[PrefixKey]) -> int:
     """How many of its tokens none of the others has."""
     tokens, salt = held.prefix_key.tokens, held.prefix_key.salts[-1][1]
     shared = max(other.shared(tokens, salt) for other in others)
-    # A short sequence is not as good as kept just because there is little of it.
+    # One that shares nothing must not pass for a near copy of another just because it is short.
     return len(tokens) - shared if shared else len(tokens) + RING_SLACK

@@ -32,6 +32,10 @@ class PrefixCache:
         other._memory, other._fingerprint = self._memory.fork(), copy.copy(self._fingerprint)
         return other
 
+    def keep_more(self, count: int) -> None:
+        """Keep `count` more sequences in memory, for as many more conversations at a time."""
+        self._memory.extra = count
+
     def empty(self) -> CachedSequence:
         return CachedSequence(self._model.make_cache(), epoch=self._epoch)
 
@@ -42,29 +46,41 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Forget all that is in memory, and disown the sequences that were handed out."""
-        self._memory, self._epoch = MemoryCache(), object()
+        self._memory.clear()
+        self._epoch = object()
 
     def insert(self, sequence: CachedSequence) -> None:
         """Keep a copy in memory."""
         if self.is_current(sequence):
             self._memory.add(sequence.fork())
 
-    def fetch(self, tokens: np.ndarray) -> CachedSequence:
-        """A sequence that has read the longest prefix of `tokens` that can be had for free."""
+    def fetch(self, tokens: np.ndarray, running: CachedSequence | None = None) -> CachedSequence:
+        """A sequence that has read the longest prefix of `tokens` that can be had for free.
+
+        `running` is one more to choose from: that of a reply which is still under way.
+        """
         self._follow_model()
         salt = self._model.hooks.salt
         source, reach = self._memory.best(tokens, salt)
+        if running and running.epoch is self._epoch:
+            theirs = running.prefix_key().reach(tokens, salt)
+            source, reach = (running, theirs) if theirs > reach else (source, reach)
         if self._disk and reach < len(tokens):
-            # Reading a file takes about as long as computing a small part of it.
+            # Loading a file takes as long as computing a few of its tokens, so it must gain more.
             beyond = reach + reach // 256
             found = self._disk.best(tokens, salt, self._fingerprint.digest(), beyond)
             source, reach = found or (source, reach)
         return self._hand_out(source.at(reach) if source else self.empty())
 
-    def persist(self, sequence: CachedSequence) -> None:
+    def persist(self, sequence: CachedSequence, wait: bool = True) -> None:
         """Write it to the folder, if there is one. A failure is only a warning."""
         if self._disk and self.is_current(sequence):
-            self._disk.keep(sequence, self._fingerprint.digest())
+            self._disk.keep(sequence, self._fingerprint.digest(), wait)
+
+    def flush(self) -> None:
+        """Wait for the writes that `persist` did not wait for."""
+        if self._disk:
+            self._disk.flush()
 
     def save(self, sequence: CachedSequence, path: PathLike) -> None:
         """Write it to a file of the caller's choice."""

@@ -14,6 +14,7 @@ from ..config.v41 import VisionConfig
 from ..errors import Error
 from ..text.chat import encode_chat
 from ..text.images import read_image
+from ..text.releases import END_THINK, THINK
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | np.ndarray | mx.array
 
@@ -80,6 +81,13 @@ def require_open_turn(prompt: Prompt, chat: Mapping[str, Any]) -> None:
             "The last message is the assistant's, so there is nothing to answer. Add a user's "
             "message or the results of its calls, or pass continue_final_message=True."
         )
+
+
+def ends_in_reasoning(tokens: np.ndarray, tokenizer: Any) -> bool:
+    """Whether a reply to this prompt starts inside a `<think>` that is still open."""
+    marks = [tokenizer.backend_tokenizer.token_to_id(mark) for mark in (THINK, END_THINK)]
+    found = tokens[np.isin(tokens, [mark for mark in marks if mark is not None])]
+    return bool(len(found) and found[-1] == marks[0])
 
 
 def _vision_of(config: Config) -> tuple[VisionConfig, int]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ..errors import Error
 from ..text.decoding import Detokenizer
 from ..text.stops import StopStrings
+from .logprobs import Logprob
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Piece:
     """The ids that are new in this piece. An end-of-sequence token is among them, with no text."""
     finish_reason: Literal["stop", "length"] | None = None
     stop_string: str | None = None
+    logprobs: list[Logprob] | None = None
+    """One for each of `tokens`, if they were asked for."""
 
 
 class Reply:
@@ -31,9 +34,14 @@ class Reply:
         if stops and tokenizer is None:
             raise Error("Stop strings need a tokenizer. Give the Session one.")
         self.left = limit
+        """How many more tokens it may have."""
         self._stops = StopStrings(stops)
         self._ends = set() if tokenizer is None else set(tokenizer.eos_token_ids)
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+
+    def ends_with(self, tokens: Sequence[int]) -> bool:
+        """Whether the last of these further tokens would end it, stop strings aside."""
+        return len(tokens) >= self.left or tokens[-1] in self._ends
 
     def add(self, tokens: Sequence[int]) -> Piece:
         """The piece for `tokens`, or for those of them that come before the reply's end."""

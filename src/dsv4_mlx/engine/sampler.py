@@ -1,20 +1,16 @@
-"""Picks tokens from logits."""
+"""Temperature, top-p, top-k and min-p sampling that a seed makes repeatable."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, cast
 
 import mlx.core as mx
 import xxhash
 
 from ..errors import Error
-
-
-class BadLogits(Error):
-    """The model's output shows that its computation went wrong."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +36,27 @@ class Sampler:
         require_number("min_p", self.min_p, most=1)
         require_number("seed", self.seed, least=-math.inf, whole=True)
 
+    @classmethod
+    def seeded(
+        cls,
+        temp: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+    ) -> Sampler:
+        """Without a seed, one that samples draws its seed from `mx.random`."""
+        sampler = cls(temp, top_p, top_k, min_p, 0 if seed is None else seed)
+        if seed is None and temp:
+            return replace(sampler, seed=int(mx.random.randint(0, 2**31 - 1)))
+        return sampler
+
     def pick(self, logits: mx.array, position: int) -> mx.array:
         """`[1, n, vocabulary]` -> int32 `[1, n]`: the tokens at `position` and after it."""
-        if self.temp:
-            _, count, size = logits.shape
-            keys = [
-                xxhash.xxh3_64_intdigest(b"%d %d" % (self.seed, position + n)) for n in range(count)
-            ]
-            noise = mx.stack([mx.random.gumbel((size,), key=mx.random.key(key)) for key in keys])
-            # Dividing the logits by a tiny temperature would overflow.
-            logits = self._filtered(logits) + float(self.temp) * noise
-        return mx.argmax(logits, axis=-1).astype(mx.int32)
+        return _sample([(self, position)], logits)
 
-    def _filtered(self, logits: mx.array) -> mx.array:
+    def filtered(self, logits: mx.array) -> mx.array:
+        """With -inf for the tokens that `top_p`, `top_k` or `min_p` rule out."""
         # mlx-lm's filters compile anew for every value that a client sends.
         floors = []
         if self.min_p:
@@ -71,21 +75,24 @@ class Sampler:
         return logits
 
 
-def sizes_of(logits: mx.array) -> mx.array:
-    """What `checked` needs to know about the logits, computed beside the tokens."""
-    return mx.abs(logits).sum(axis=-1)
+def sample_together(samplers: Sequence[tuple[Sampler, int]], logits: mx.array) -> mx.array:
+    """`Sampler.pick` for each row and its position. The samplers differ only in their seeds."""
+    first, position = samplers[0]
+    return first.pick(logits, position) if len(samplers) == 1 else _sample(samplers, logits)
 
 
-def checked(tokens: mx.array, sizes: mx.array) -> list[int]:
-    """Wait for the tokens `[1, n]`. It queues no op, which would wait behind the next step."""
-    (ids,), (totals,) = cast(Any, (tokens.tolist(), sizes.tolist()))
-    if not all(0 < total < math.inf for total in totals):
-        raise BadLogits(
-            "The model's logits are all zero or not finite. The GPU may have run out of memory, or "
-            "the weights or the steering may be at fault. Close other programs and load the model "
-            "again; if it recurs, please report the output of `dsv4 doctor`."
-        )
-    return ids
+def _sample(samplers: Sequence[tuple[Sampler, int]], logits: mx.array) -> mx.array:
+    settings, (_, count, size) = samplers[0][0], logits.shape
+    if settings.temp:
+        keys = [
+            mx.random.key(xxhash.xxh3_64_intdigest(b"%d %d" % (sampler.seed, position + n)))
+            for sampler, position in samplers
+            for n in range(count)
+        ]
+        noise = mx.vmap(lambda key: mx.random.gumbel((size,), key=key))(mx.stack(keys))
+        # Dividing the logits by a tiny temperature would overflow.
+        logits = settings.filtered(logits) + float(settings.temp) * noise.reshape(logits.shape)
+    return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 
 def require_number(

@@ -17,6 +17,9 @@ from ..cache.sequence import history_of, restore_rings
 from ..models import Model
 from ..ops.cursor import RING_SLACK
 
+CHUNK = 2048
+"""The most tokens of a prompt that are read in one go."""
+
 
 class PrefixKey(NamedTuple):
     """What the prefix cache matches a prompt against. It holds none of the sequence's arrays."""
@@ -38,8 +41,7 @@ class PrefixKey(NamedTuple):
         for (at, digest), end in zip(self.salts, ends, strict=True):
             if at < end and digest != salt:
                 count = min(count, at)
-        differences = np.flatnonzero(tokens[:count] != self.tokens[:count])
-        return int(differences[0]) if len(differences) else count
+        return common_length(tokens[:count], self.tokens)
 
     def reach(self, tokens: np.ndarray, salt: str) -> int:
         """How many of `tokens` it saves reading."""
@@ -163,25 +165,21 @@ class CachedSequence:
             caches.trim(self.cache, count)
             self.recent = self.recent.cut_to(self.length)
 
-    def step(self, model: Model, tokens: mx.array, keep_hidden: bool) -> mx.array:
-        """The logits after each of a few tokens. A drafter needs `keep_hidden`."""
-        logits, hidden = model.read(tokens, self.cache, hidden_layers=self.hidden_layers)
-        if not keep_hidden:
-            return logits
-        self.recent = self.recent.plus(hidden, self.length, hidden_kept(model))
-        return mx.depends(logits, hidden)
-
-    def prefill(self, model: Model, tokens: np.ndarray, keep_hidden: bool) -> None:
-        """Read many tokens, and wait. Their logits are never computed."""
+    def read(self, model: Model, tokens: np.ndarray, keep_hidden: bool) -> mx.array:
+        """Read some of a prompt, and give its logits, still lazy. A drafter needs `keep_hidden`."""
         limit = hidden_kept(model)
         if len(tokens) <= limit:
             self.catch_up(model, keep_hidden)
         ids = mx.array(tokens[None])
-        hidden = model.read(ids, self.cache, hidden_layers=self.hidden_layers)[1]
+        logits, hidden = model.read(ids, self.cache, hidden_layers=self.hidden_layers)
         # After an early exit they would cost a pass of the decoder, and `catch_up` gives them.
         if keep_hidden and not self.history.deferred:
             self.recent = self.recent.plus(mx.contiguous(hidden[:, -limit:]), self.length, limit)
-        del hidden
+        return logits
+
+    def prefill(self, model: Model, tokens: np.ndarray, keep_hidden: bool) -> None:
+        """`read`, and wait. The logits are never computed."""
+        self.read(model, tokens, keep_hidden)
         self.wait()
 
     def catch_up(self, model: Model, keep_hidden: bool) -> None:
@@ -202,3 +200,10 @@ class CachedSequence:
 def hidden_kept(model: Model) -> int:
     """How many of the latest hidden states a drafter can need, even after a short trim."""
     return model.config.sliding_window + RING_SLACK
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens the two start with alike."""
+    count = min(len(first), len(second))
+    differences = np.flatnonzero(first[:count] != second[:count])
+    return int(differences[0]) if len(differences) else count

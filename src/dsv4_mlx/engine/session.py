@@ -6,37 +6,36 @@ import atexit
 import contextlib
 import copy
 import threading
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ..cache.images import keyed
-from ..cache.sequence import recomputed_by_trim, set_images
 from ..checkpoint import drafters
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
 from ..progress import bar
-from . import decoding, prompts
+from . import prompts
+from .constraint import Constraint
+from .decoding import DecodeLoop
+from .generation import Generation
+from .grammar import Grammar
+from .logprobs import Logprob
+from .picker import BadLogits, CustomSampler, Picker, Processor
 from .prefix_cache import PathLike, PrefixCache
 from .reply import Piece, Reply
-from .sampler import BadLogits, Sampler, require_number
-from .sequence import CachedSequence, hidden_kept
-from .speculative import speculate
+from .sampler import Sampler, require_number
+from .scheduler import Scheduler
+from .sequence import CHUNK, CachedSequence
 from .stats import Stats
 from .warm_up import warm_up
 
 CACHE_BYTES = 10 * 10**9
-CHUNK = 2048
-"""Tokens of a prompt between two reports of progress."""
-_CLEAR_EVERY = 256
-"""Pieces between returns of MLX's spare buffers to the system."""
 
 Progress = Callable[[int, int], object]
 
@@ -94,14 +93,17 @@ class Session:
         self.model, self.tokenizer, self.stats = model, tokenizer, Stats()
         self._sequence = self._prefixes.fetch(np.zeros(0, np.int32))
         self._running: Callable[[], Generator[Piece, None, None] | None] = lambda: None
-        self._so_far: list[int] | None = None
+        self._replying: Generation | None = None
+        """Once its prompt is read and until it ends. The sequence may then be a little off."""
+        self.logprobs: list[Logprob] = []
+        """Of the latest reply's tokens, if they were asked for."""
         self._drafter = _drafter(model, draft)
 
     @property
     def tokens(self) -> list[int]:
         """The latest prompt and its reply, as far as they got."""
-        if self._so_far is not None:
-            return list(self._so_far)
+        if self._replying:
+            return list(self._replying.tokens)
         return self._sequence.history.tokens.read().tolist()
 
     def stream(
@@ -115,6 +117,10 @@ class Session:
         min_p: float = 0.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
+        logits_processors: Sequence[Processor] | None = None,
+        sampler: CustomSampler | None = None,
+        logprobs: int | None = None,
         images: Sequence[Any] = (),
         progress: Progress | None = None,
         **chat: Any,
@@ -129,27 +135,35 @@ class Session:
             temp, top_p, top_k, min_p: As in mlx-lm. A `temp` of 0 is greedy.
             seed: Makes sampling repeatable. By default it is drawn from `mx.random`.
             stop: Strings that end the reply and are left out of its text.
+            schema: A JSON schema that the answer must fit. Reasoning before it stays free.
+            logits_processors: As in mlx-lm: functions of the tokens so far and the logits.
+            sampler: As in mlx-lm: a function from log probabilities to a token. It takes the place
+                of `temp`, the filters and `seed`.
+            logprobs: Give each token's log probability, with this many alternatives, in each
+                piece's `logprobs` and in the session's.
             images: For V4.1: paths, bytes or PIL images. They open the last message, or take the
                 place of the image tokens in text or ids, or else follow the first token.
             progress: Called between chunks with how many of the prompt's new tokens have been read,
                 and how many there are. It may raise to cancel. By default, a bar on stderr.
             **chat: Options of the chat format, for a list of messages.
         """
-        encoded = prompts.encode(prompt, self.tokenizer, self.model.config, chat, images)
-        if max_tokens != 0:
-            prompts.require_open_turn(prompt, chat)
-        limit = self.model.config.max_position_embeddings - len(encoded.tokens)
-        if max_tokens is not None:
-            require_number("max_tokens", max_tokens, whole=True)
-            limit = min(limit, max_tokens)
         if progress is not None and not callable(progress):
             raise Error(f"progress is {progress!r:.40}. Pass a function of (done, total).")
-        sampler = Sampler(temp, top_p, top_k, min_p, 0 if seed is None else seed)
-        if seed is None and temp:
-            sampler = replace(sampler, seed=int(mx.random.randint(0, 2**31 - 1)))
-        reply = Reply(self.tokenizer, stop, limit)
+        encoded, constraint = self._encode(prompt, chat, images), None
+        if max_tokens != 0:
+            prompts.require_open_turn(prompt, chat)
+        if schema is not None:
+            if self.tokenizer is None:
+                raise Error("A schema needs a tokenizer. Give the Session one.")
+            reasoning = prompts.ends_in_reasoning(encoded.tokens, self.tokenizer)
+            grammar = Grammar.of_schema(self.tokenizer, schema)
+            constraint = Constraint(self.tokenizer, grammar, reasoning)
+        settings = Sampler.seeded(temp, top_p, top_k, min_p, seed)
+        processors = () if logits_processors is None else logits_processors
+        picker = Picker(encoded.tokens, settings, sampler, processors, constraint, logprobs)
+        generation = self._generation(encoded, picker, max_tokens, stop)
         self._cancel()
-        pieces = self._run(encoded, sampler, reply, progress)
+        pieces = self._run(generation, progress)
         self._running = weakref.ref(pieces)
         _open_streams[pieces] = threading.get_ident()
         return pieces
@@ -163,8 +177,8 @@ class Session:
         """A session that starts where this one stands. They share memory until they differ."""
         other = copy.copy(self)
         other._sequence, other._prefixes = self._as_seen(), self._prefixes.fork()
-        other.stats = replace(self.stats)
-        other._running, other._so_far = lambda: None, None
+        other.stats, other.logprobs = replace(self.stats), list(self.logprobs)
+        other._running, other._replying = lambda: None, None
         return other
 
     def save(self, path: PathLike) -> None:
@@ -176,116 +190,111 @@ class Session:
         self._cancel()
         self._sequence = self._prefixes.load(path, replaces=self._sequence)
 
-    def _warm_up(self) -> None:
-        """For `chat` and `serve`: compile now what a conversation would otherwise wait for."""
-        warm_up(self.model, self._drafter)
+    # The server builds on these four, in place of `stream`.
+
+    def _warm_up(self, rows: int = 1) -> None:
+        """Compile now what up to `rows` conversations at a time would otherwise wait for."""
+        warm_up(self.model, self._drafter, rows, self.tokenizer)
+
+    def _scheduler(self, most: int) -> Scheduler:
+        """One for up to `most` generations at a time, which shares this session's caches."""
+        self._prefixes.keep_more(most - 1)
+        return Scheduler(self.model, self._drafter, self._prefixes, most)
+
+    def _encode(
+        self, prompt: prompts.Prompt, chat: Mapping[str, Any], images: Sequence[Any] = ()
+    ) -> prompts.Encoded:
+        return prompts.encode(prompt, self.tokenizer, self.model.config, chat, images)
+
+    def _generation(
+        self,
+        prompt: prompts.Encoded,
+        picker: Picker,
+        max_tokens: int | None,
+        stop: str | Sequence[str],
+        score_prompt: bool = False,
+    ) -> Generation:
+        limit = self.model.config.max_position_embeddings - len(prompt.tokens)
+        if max_tokens is not None:
+            require_number("max_tokens", max_tokens, whole=True)
+            limit = min(limit, max_tokens)
+        reply = Reply(self.tokenizer, stop, limit)
+        return Generation(self.model, self._drafter, prompt, picker, reply, score_prompt)
 
     def _cancel(self) -> None:
         if (pieces := self._running()) is not None:
             pieces.close()
 
-    def _resume(self, tokens: np.ndarray) -> CachedSequence:
-        """Make current the sequence that has read the longest prefix of `tokens`."""
-        self._prefixes.insert(self._sequence)
-        sequence = self._sequence = self._prefixes.fetch(tokens)
-        sequence.hidden_layers = self._drafter.hidden_layers if self._drafter else ()
-        return sequence
-
     def _run(
-        self, prompt: prompts.Encoded, sampler: Sampler, reply: Reply, progress: Progress | None
+        self, generation: Generation, progress: Progress | None
     ) -> Generator[Piece, None, None]:
-        tokens, images = prompt
-        # The last token is always read, since the cache holds no logits.
-        sequence = self._resume(keyed(tokens, images)[:-1])
-        set_images(sequence.cache, images)
-        cached = sequence.length - recomputed_by_trim(sequence.cache, 0)
-        stats = self.stats = Stats(len(tokens), cached)
-        piece = Piece("", [], "length")
+        self._prefixes.insert(self._sequence)
+        sequence = self._sequence = self._prefixes.fetch(generation.prefix)
+        generation.start_from(sequence)
+        self.stats, self.logprobs = generation.stats, []
         try:
-            started = time.perf_counter()
-            self._prefill(sequence, tokens, progress)
-            so_far = self._so_far = tokens.tolist()
-            read = len(tokens) - stats.cached_tokens
-            stats.prefill_tps = read / (time.perf_counter() - started)
-            first, uncounted = started, 0
-            for count, run in enumerate(self._decode(sequence, so_far, sampler, reply.left)):
-                piece, now = reply.add(run), time.perf_counter()
-                so_far += piece.tokens
-                stats.generated_tokens += len(piece.tokens)
-                if count:
-                    stats.decode_tps = (stats.generated_tokens - uncounted) / (now - first)
-                else:
-                    first, uncounted = now, stats.generated_tokens
-                    stats.prefill_tps = read / (now - started)
-                if piece.finish_reason:
-                    break
-                yield piece
-                if count % _CLEAR_EVERY == 0:
-                    mx.clear_cache()
+            _read_prompt(generation, progress)
+            self._replying = generation
+            for _ in self._decode(generation):
+                # A step makes at most one piece, so the caller has seen all of `tokens`.
+                if generation.pieces and not generation.finished:
+                    yield self._take_piece(generation)
+            if generation.error:
+                raise generation.error
         except BadLogits:
             self._prefixes.clear()
             self._sequence = self._prefixes.empty()
             raise
         finally:
-            self._settle(sequence)
+            self._store(sequence)
         # Only now, so that whoever has the whole reply can count on its cache being on disk.
-        yield piece
+        yield self._take_piece(generation)
 
-    def _prefill(
-        self, sequence: CachedSequence, tokens: np.ndarray, progress: Progress | None
-    ) -> None:
-        start, end = sequence.length, len(tokens) - 1
-        total = len(tokens) - start
-        with contextlib.ExitStack() as stack:
-            if progress is None:
-                shown = stack.enter_context(bar("Reading the prompt", total, "tok"))
-                progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
-            self.model.prefetch(tokens[start:])
-            for at in range(start, end, CHUNK):
-                progress(at - start, total)
-                keep_hidden = self._drafter is not None and end - at - CHUNK < hidden_kept(
-                    self.model
-                )
-                sequence.prefill(self.model, tokens[at : min(at + CHUNK, end)], keep_hidden)
-                mx.clear_cache()
-            sequence.catch_up(self.model, self._drafter is not None)
-            sequence.checkpoint_prompt()
-            progress(total, total)
+    def _decode(self, generation: Generation) -> Iterator[None]:
+        """Yields after each step, until the generation has finished."""
+        loop = DecodeLoop(self.model, self._drafter)
+        loop.join(generation)
+        while not generation.finished:
+            loop.step()
+            yield
 
-    def _decode(
-        self, sequence: CachedSequence, prompt: list[int], sampler: Sampler, limit: int
-    ) -> Iterator[list[int]]:
-        if not limit:
-            return iter(())
-        if self._drafter is None:
-            return decoding.plain(self.model, sequence, prompt[-1], sampler)
-        return speculate(self.model, sequence, prompt, sampler, self._drafter, limit, self.stats)
+    def _take_piece(self, generation: Generation) -> Piece:
+        piece = generation.pieces.popleft()
+        self.logprobs += piece.logprobs or ()
+        return piece
 
     def _as_seen(self) -> CachedSequence:
         """A copy of the current sequence that stands at `tokens`, even in the middle of a reply."""
         sequence = self._sequence.fork()
-        if self._so_far is not None:
-            self._bring_to(sequence, self._so_far)
+        if self._replying:
+            self._replying.align(sequence)
         return sequence
 
-    def _bring_to(self, sequence: CachedSequence, tokens: list[int]) -> None:
-        """Plain decoding runs a token ahead of what it has yielded, and drafting one behind."""
-        sequence.drop(sequence.length - len(tokens))
-        if unread := tokens[sequence.length :]:
-            sequence.prefill(self.model, np.array(unread), self._drafter is not None)
-
-    def _settle(self, sequence: CachedSequence) -> None:
-        """Leave the sequence at just the tokens that the caller has seen, and store it."""
-        so_far, self._so_far = self._so_far, None
+    def _store(self, sequence: CachedSequence) -> None:
+        """Leave the sequence at just the tokens that the caller has seen, and write it to disk."""
+        generation, self._replying = self._replying, None
         if sequence is not self._sequence:
-            return
-        if so_far is not None:
-            self._bring_to(sequence, so_far)
+            return  # Its logits were bad.
+        if generation:
+            generation.align(sequence)
         sequence.wait()
         if self._prefixes.is_current(sequence):
             self._prefixes.persist(sequence)
         else:
             self._sequence = self._prefixes.empty()
+
+
+def _read_prompt(generation: Generation, progress: Progress | None) -> None:
+    total = generation.unread + 1
+    with contextlib.ExitStack() as stack:
+        if progress is None:
+            shown = stack.enter_context(bar("Reading the prompt", total, "tok"))
+            progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
+        while generation.unread:
+            progress(total - 1 - generation.unread, total)
+            generation.read_prompt(CHUNK)
+        generation.finish_prompt()
+        progress(total, total)
 
 
 def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:

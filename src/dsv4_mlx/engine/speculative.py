@@ -1,13 +1,8 @@
-"""Speculative decoding.
-
-The model picks each token just as it would alone, and a draft is accepted if it is that token. So a
-drafter changes how many tokens a pass gives, and never which.
-"""
+"""One reply's drafts: what its drafter guesses, and how many of the guesses to verify."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -15,93 +10,94 @@ import mlx.core as mx
 from ..cache import LayerCache, Step
 from ..models import Model
 from ..models.drafter import Draft, Drafter
-from .decoding import plain
 from .draft_length import DraftLength
-from .sampler import Sampler, checked, sizes_of
-from .sequence import CachedSequence, RecentHidden
-from .stats import Stats
+from .generation import Generation
 
 
-def speculate(
-    model: Model,
-    sequence: CachedSequence,
-    prompt: Sequence[int],
-    sampler: Sampler,
-    drafter: Drafter,
-    limit: int,
-    stats: Stats,
-) -> Iterator[list[int]]:
-    """Read the last token of `prompt`, and yield runs of the `limit` tokens that follow it."""
-    tokens, end = list(prompt), len(prompt) + limit
-    drafts, length = _DrafterCache(model, drafter), DraftLength(model.backend.tuning)
-    run, pause = verify(model, sequence, tokens[-1], None, sampler), 0
-    while True:
-        # Here the sequence has read all but the last token of the run.
-        tokens += run
-        yield run
-        if pause:
-            for run in islice(plain(model, sequence, tokens[-1], sampler, keep_hidden=True), pause):
-                tokens += run
-                yield run
-            sequence.drop(1)
-        if end - len(tokens) < 2:
-            run, pause = verify(model, sequence, tokens[-1], None, sampler), 0
-            continue
-        draft = drafts.draft(sequence.recent, tokens, sampler)
-        # Without confidences there is nothing to wait for, and the GPU drafts while the host works.
-        confidence = (
-            [0.0] * draft.tokens.size if draft.confidence is None else _row(draft.confidence)
-        )
-        count = min(length.worth(confidence), end - len(tokens) - 1)
-        picked = verify(model, sequence, tokens[-1], draft.tokens[:, :count], sampler)
-        # The first draft that was not verified is judged too, or a low estimate would never rise.
-        right = [a == b for a, b in zip(_row(draft.tokens), picked, strict=False)]
-        accepted = [*right[:count], False].index(False)
-        sequence.drop(count - accepted)
-        stats.drafted, stats.accepted = stats.drafted + count, stats.accepted + accepted
-        length.learn(confidence, right)
-        run, pause = picked[: accepted + 1], length.pause_after(count, accepted)
+class Speculator:
+    """In each round, call `draft`, then `choose_count`, and after the model's pass `learn`.
 
+    The drafter's cache takes in only what the model has accepted, so it never rewinds.
+    """
 
-def verify(
-    model: Model, sequence: CachedSequence, token: int, drafts: mx.array | None, sampler: Sampler
-) -> list[int]:
-    """Read `token` and `drafts: [1, count]` in one pass, and pick the token after each."""
-    block, position = mx.array([[token]], mx.int32), sequence.length + 1
-    if drafts is not None and drafts.size:
-        block = mx.concatenate([block, drafts], axis=1)
-    logits = sequence.step(model, block, keep_hidden=True)
-    picked = sampler.pick(logits, position), sizes_of(logits)
-    mx.eval(picked)
-    return checked(*picked)
-
-
-class _DrafterCache:
-    """It takes in only what the model has accepted, so it never rewinds."""
-
-    def __init__(self, model: Model, drafter: Drafter) -> None:
-        self._model, self._drafter = model, drafter
+    def __init__(self, model: Model, drafter: Drafter, generation: Generation) -> None:
+        self._model, self._drafter, self._generation = model, drafter, generation
+        self._length = DraftLength(model.backend.tuning)
         self._cache: list[LayerCache] = []
         self._origin = self._end = -1
+        """The positions at which that cache starts and ends."""
+        self._resume_at = 0
+        """Drafting is paused until the generation has this many tokens."""
+        self._draft: Draft | None = None
+        self._confidence: list[float] = []
+        self._count = 0
+        """How many of this round's drafts are verified."""
 
-    def draft(self, recent: RecentHidden, tokens: list[int], sampler: Sampler) -> Draft:
-        model = self._model
+    @property
+    def paused(self) -> bool:
+        return len(self._generation.tokens) < self._resume_at
+
+    def draft(self) -> None:
+        """Start the GPU on this round's guesses, if there are to be any."""
+        generation, model = self._generation, self._model
+        self._draft, self._count = None, 0
+        # Before the first pass there may be no hidden states, as after a restored snapshot.
+        if self.paused or not generation.stats.generated_tokens or generation.reply.left < 2:
+            return
+        recent, tokens = generation.sequence.recent, generation.tokens
         start = max(self._end, recent.start, recent.end - model.config.sliding_window)
         if start > self._end:
             # A window sees only distances, so it can count positions from wherever it starts.
             self._cache, self._origin = self._drafter.make_cache(model), start
         following = mx.array([tokens[start + 1 :]], mx.int32)
         step = Step.at(model.backend, following, [start - self._origin], [recent.end - start])
-        draft = self._drafter.draft(
+        draft = self._draft = self._drafter.draft(
             model,
             recent.since(start),
             step,
             self._cache,
-            lambda logits, slot: sampler.pick(logits, len(tokens) + slot),
+            lambda logits, slot: generation.picker.sampler.pick(logits, len(tokens) + slot),
         )
         self._end = recent.end
         mx.async_eval(draft.tokens, draft.confidence, [entry.arrays for entry in self._cache])
-        return draft
+
+    def choose_count(self, rows: int) -> int:
+        """How many of the drafts are worth verifying, in a batch of `rows`."""
+        if (draft := self._draft) is not None:
+            # With no confidences to wait for, the GPU drafts while the host builds the pass.
+            known = draft.confidence
+            self._confidence = [0.0] * draft.tokens.size if known is None else _row(known)
+            worth = self._length.worth(self._confidence, rows)
+            self._count = min(worth, self._generation.reply.left - 1)
+        return self._count
+
+    def padded(self, count: int) -> mx.array:
+        """`[1, count]`: those drafts, and then zeros."""
+        if self._draft is None:
+            return mx.zeros((1, count), mx.int32)
+        drafts = self._draft.tokens[:, : self._count]
+        return (
+            drafts if count == self._count else mx.pad(drafts, [(0, 0), (0, count - self._count)])
+        )
+
+    def foresaw(self, run: Sequence[int]) -> bool:
+        """Whether the last of this round's tokens so far was also read, as a draft."""
+        if self._draft is None or len(run) > self._count:
+            return False
+        return bool(_row(self._draft.tokens)[len(run) - 1] == run[-1])
+
+    def learn(self, run: Sequence[int], rows: int) -> None:
+        """`run` holds the accepted drafts and the token after them."""
+        if self._draft is None:
+            return
+        generation, accepted = self._generation, len(run) - 1
+        generation.stats.drafted += self._count
+        generation.stats.accepted += accepted
+        # The first draft that was not verified is judged too, or a low estimate would never rise.
+        right = [a == b for a, b in zip(_row(self._draft.tokens), run, strict=False)]
+        self._length.learn(self._confidence, right)
+        pause = self._length.pause_after(self._count, accepted, rows)
+        self._resume_at = len(generation.tokens) + pause
 
 
 def _row(array: mx.array) -> list[Any]:

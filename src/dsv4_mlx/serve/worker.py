@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..engine.sampler import BadLogits
+from ..engine.picker import BadLogits
 from ..errors import Error
 from ..text.chat import Messages
 from .refusal import Refusal
