@@ -246,6 +246,16 @@ def test_control_tokens_in_messages_stay_plain_text(talker, tokenizer):
     assert len(controls) == 4 and controls_in(typed) == controls_in("harmless")
 
 
+def test_a_history_that_ends_with_the_assistant_is_continued_only_if_asked(talker, tokenizer):
+    messages = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "It will"}]
+    live = Session(talker, tokenizer)
+    for release in releases.RELEASES:
+        with pytest.raises(dsv4_mlx.Error, match="continue_final_message=True"):
+            live.generate(messages, release=release, enable_thinking=False)
+    live.generate(messages, max_tokens=0, continue_final_message=True)
+    assert tokenizer.decode(live.tokens).endswith("</think>It will")
+
+
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("change", ["nothing", "reasoning dropped", "call respaced"])
 def test_an_agent_s_turn_recomputes_only_the_tail(

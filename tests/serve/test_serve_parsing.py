@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+from dialogue import APIS
 from scripted import (
     ARGUMENTS,
     CHAT,
@@ -18,16 +19,10 @@ from scripted import (
     settings,
 )
 
-from dsv4_mlx.serve import conversations
 from dsv4_mlx.serve.answers import Answer
 from dsv4_mlx.serve.worker import Output
 from dsv4_mlx.text.releases import DSML, END_THINK, PREVIEW, V41
 
-APIS = {
-    CHAT: conversations.CHAT,
-    RESPONSES: conversations.RESPONSES,
-    MESSAGES: conversations.MESSAGES,
-}
 CALL = call_text()
 QUOTED = f"It ends with {END_THINK}, or{CALL}"
 

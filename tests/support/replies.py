@@ -187,3 +187,17 @@ ROWS = {
     ),
     "a whole block in a value": whole_value(f"Example:{RESET}\nThat is all."),
 }
+
+
+def spelled_row(name, release):
+    """The reply in that release's tags; and its reasoning, its content and its calls."""
+
+    def spell(value):
+        if isinstance(value, dict):
+            return {key: spell(member) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(spell, value))
+        return spelled(value, release) if isinstance(value, str) else value
+
+    text, *meaning = spell(ROWS[name])
+    return text, tuple(meaning)

@@ -14,6 +14,7 @@ from scripted import ARGUMENTS, QUESTION, WEATHER, call_text, demo_tokenizer, id
 from dsv4_mlx import Error
 from dsv4_mlx.text import releases
 from dsv4_mlx.text.chat import encode_chat, render_chat
+from dsv4_mlx.text.messages import INTERRUPTED
 from dsv4_mlx.text.releases import ASSISTANT, BOS, DSML, END_THINK, EOS, IMAGE, THINK, USER
 from dsv4_mlx.text.template import ToolParser
 from dsv4_mlx.text.tokenizer import from_json
@@ -292,6 +293,17 @@ def test_an_image_is_one_placeholder_and_half_a_character_is_replaced():
 def test_bad_conversations_are_refused(messages, options, cause):
     with pytest.raises(Error, match=cause):
         encode_chat(demo_tokenizer(), messages, **options)
+
+
+@pytest.mark.parametrize("release", releases.RELEASES)
+def test_an_untidy_history_gives_the_prompt_of_a_tidy_one(release):
+    ask, hook = ({"role": "user", "content": text} for text in ("Rain?", "A hook ran."))
+    calls = [{"id": name, "function": {"name": name}} for name in "ab"]
+    words, result = {"role": "assistant", "content": "Wait."}, {"role": "tool", "content": "dry"}
+    called = {"role": "assistant", "tool_calls": calls}
+    untidy = [ask, words | {"tool_calls": []}, called, hook, result | {"tool_call_id": "b"}]
+    tidy = [ask, words | called, result | {"content": INTERRUPTED}, result, hook]
+    assert render_chat(untidy, release=release) == render_chat(tidy, release=release)
 
 
 @pytest.mark.parametrize("release", [releases.PREVIEW, releases.V41], ids=lambda r: r.name)

@@ -18,6 +18,7 @@ from replies import (
     parameter,
     shell,
     spelled,
+    spelled_row,
 )
 
 from dsv4_mlx.text.chat import markup
@@ -49,18 +50,8 @@ def parse(*chunks, interrupted=False, **options):
 @both
 @pytest.mark.parametrize("name", ROWS)
 def test_each_reply_at_every_split(name, release):
-    text, reasoning, content, calls = ROWS[name]
-    calls = [
-        call
-        if isinstance(call, str)
-        else (
-            call[0],
-            {k: spelled(v, release) if type(v) is str else v for k, v in call[1].items()},
-        )
-        for call in calls
-    ]
-    want = spelled(reasoning, release), spelled(content, release), calls
-    units = units_of(spelled(text, release))
+    text, want = spelled_row(name, release)
+    units = units_of(text)
     assert parse(*([unit] for unit in units)) == want
     for cut in range(len(units)):
         assert parse(units[:cut], units[cut:]) == want
@@ -107,6 +98,18 @@ def test_mlx_lm_gets_the_same_calls(name, release):
     inside = spelled(text.partition("<@tool_calls>")[2].removesuffix("</@tool_calls>"), release)
     tools = [{"type": "function", "function": tool} for tool in TOOLS]
     assert ToolParser(release)(inside, tools) == [{"name": n, "arguments": a} for n, a in calls]
+
+
+@both
+@pytest.mark.parametrize("name", [name for name in ROWS if name != "a draft in unclosed reasoning"])
+def test_the_tool_parser_takes_a_session_s_whole_reply(name, release):
+    """The row that is left out has no `</think>`, so its text reads as an answer with two calls."""
+    text, (_, _, calls) = spelled_row(name, release)
+    if whole := [{"name": c[0], "arguments": c[1]} for c in calls if c not in (BAD, CUT)]:
+        assert ToolParser(release)(text, TOOLS) == whole
+    else:
+        with pytest.raises(ValueError, match="no complete"):
+            ToolParser(release)(text, TOOLS)
 
 
 PARAMETERS = {"shell": ["command"], "write": ["path", "content"], "read": ["path"], "finish": []}

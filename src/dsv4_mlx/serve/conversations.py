@@ -112,7 +112,7 @@ def _thinking(
 ) -> tuple[bool, Any]:
     extra = body.get("chat_template_kwargs", {})
     efforts = (
-        conversation.effort,
+        None if conversation.tools.forced else conversation.effort,
         body.get("reasoning_effort"),
         extra.get("reasoning_effort"),
         _nested(body, "reasoning", "effort"),

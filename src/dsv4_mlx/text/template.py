@@ -10,8 +10,10 @@ from typing import Any
 
 from ..errors import Error
 from .chat import OPTIONS, Messages, markup, pieces
-from .releases import RELEASES, Release
+from .releases import END_THINK, RELEASES, Release
 from .replies import ReplyParser, ToolCall
+
+_FIRST_INVOKE = re.compile(r"\s*<[^<>]{0,20}invoke")
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,14 @@ class ToolParser:
     release: Release
 
     def __call__(self, text: str, tools: Any = None) -> list[dict[str, Any]]:
-        """The whole calls in a block. One that is cut short or ambiguous is left out."""
-        block = text if self.start in text else f"{self.start}{text}"
-        parser = ReplyParser(tools, thinking=False, calls=True)
-        calls = [
-            {"name": part.name, "arguments": part.arguments}
-            for part in [*parser.feed(markup(block)), *parser.finish()]
-            if isinstance(part, ToolCall) and not part.error
-        ]
+        """The calls in a reply, or in the inside of a block, which is what mlx-lm passes.
+
+        One that is cut short or ambiguous is left out, as is one that was drafted in reasoning.
+        """
+        calls = _whole_calls(self.start + text if _FIRST_INVOKE.match(text) else text, tools, False)
+        # Text does not say whether thinking was on, but a `</think>` outside any value does.
+        if text.count(END_THINK) > str(calls).count(END_THINK):
+            calls = _whole_calls(text, tools, True)
         if not calls:
             raise ValueError(f"There is no complete tool call in {text!r:.80}.")
         return calls
@@ -70,6 +72,15 @@ class ToolParser:
         """
         edges = [(f"\n\n{self.start}", "tool"), (self.start, "tool")]
         return {"transitions": {"normal": edges}}
+
+
+def _whole_calls(text: str, tools: Any, thinking: bool) -> list[dict[str, Any]]:
+    parser = ReplyParser(tools, thinking=thinking, calls=True)
+    return [
+        {"name": part.name, "arguments": part.arguments}
+        for part in [*parser.feed(markup(text)), *parser.finish()]
+        if isinstance(part, ToolCall) and not part.error
+    ]
 
 
 def tokenizer_defaults(release: Release) -> dict[str, str]:

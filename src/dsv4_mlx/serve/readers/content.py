@@ -52,7 +52,7 @@ def _image(node: Node, shown: bool) -> Part:
     name = "source" if node.value.get("source") else "image_url"
     given = node.value.get(name)
     source = Node({"url": given}) if isinstance(given, str) else node.child(name)
-    if source.get("type") == "base64":
+    if source.hint("type") == "base64":
         text = source.need("data")
     elif start := _DATA_URL.match(url := source.get("url", str, "")):
         text = url[start.end() :]
@@ -62,7 +62,7 @@ def _image(node: Node, shown: bool) -> Part:
             "does not hold its image, and this server reads no URLs or files. "
             "Send the image's bytes, in base64 (as a data URL for OpenAI's APIs)",
         )
-    if "low" in (source.get("detail"), node.get("detail")):
+    if "low" in (source.hint("detail"), node.hint("detail")):
         node.refuse("", "asks for low detail, which is not supported. Send a small image")
     if not shown:
         log_once("An image was replaced by a note: only V4.1 reads them, and not in its own turns.")

@@ -31,7 +31,7 @@ def _read_item(item: Node, conversation: Conversation) -> None:
     if item.get("type") in PART_TYPES:
         return log_once("A part of content that stands outside any message is left out.")
     kind = item.one_of("type", *_OTHERS, *_CALLS, *_RESULTS, default="message")
-    call_id = item.get("call_id", str, "")
+    call_id = item.hint("call_id", str, "")
     conversation.continued = item.hint("status") == "incomplete" or kind == "reasoning"
     if kind == "message":
         role = item.one_of("role", "system", "developer", "user", "assistant")
@@ -49,7 +49,7 @@ def _read_item(item: Node, conversation: Conversation) -> None:
         arguments: Any = item.value.get("arguments")
         if kind == "custom_tool_call":
             arguments = {CUSTOM_INPUT: item.get("input", str, "")}
-        name = conversation.tools.full_name(name, item.get("namespace"))
+        name = conversation.tools.full_name(name, item.hint("namespace"))
         conversation.add_call(call_id, name, arguments)
     elif kind in _RESULTS:
         conversation.add("tool", item.parts("output"), tool_call_id=call_id)

@@ -41,8 +41,11 @@ class Tool:
 
 
 def _fields(node: Node) -> Node:
+    """Chat Completions nests them under the type's name, and the other APIs do not."""
     kind = node.get("type", str, "function")
-    return node.child(kind) if kind in node.value else node
+    nested = Node(node.hint(kind, dict, {}))
+    is_flat = kind not in node.value or (node.hint("name") and not nested.hint("name"))
+    return node if is_flat else node.child(kind)
 
 
 def _name(node: Node) -> str:
@@ -53,7 +56,10 @@ def _name(node: Node) -> str:
 
 def _parameters(node: Node, kind: str) -> dict[str, Any]:
     if kind != "custom":
-        return node.get("parameters", dict, node.get("input_schema", dict, {}))
+        for name in ("parameters", "input_schema"):
+            if (schema := node.hint(name, dict)) is not None:
+                return schema
+        return node.get("parameters", dict, {})
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     given = Node(node.hint("format", dict, {}))
     grammar = Node(given.hint("grammar", dict, given.value))
@@ -67,9 +73,12 @@ class Toolbox:
 
     def __init__(self, body: Node, release: Release, can_search: bool = False) -> None:
         self._namespace_mark = release.namespace_mark
+        nodes = body.children("tools")
+        self._full_names: dict[tuple[str, str], str] = {}
+        self._taken = {node.hint("name") for node in nodes if node.get("type") != "namespace"}
         self.declared: dict[str, Tool] = {}
-        for tool in self.read(body.children("tools")):
-            if self.declared.setdefault(tool.name, tool) is not tool:
+        for tool in self.read(nodes):
+            if self.declared.setdefault(tool.name, tool) is not tool and not tool.namespace:
                 raise Refusal(f"Two tools are named {tool.name:.80}. Give each its own name.")
         self._required, self._allowed = self._choice(body)
         tools = self.offered
@@ -91,10 +100,19 @@ class Toolbox:
         return self._allowed is None or name in self._allowed
 
     def full_name(self, name: str, namespace: str | None) -> str:
-        return f"{namespace}{self._namespace_mark}{name}" if namespace else name
+        """As the model knows the tool. It gets a number if another tool has that name already."""
+        if not namespace:
+            return name
+        if (namespace, name) not in self._full_names:
+            full = f"{namespace}{self._namespace_mark}{name}"
+            while full in self._taken:
+                full += f"_{len(self._taken)}"
+            self._taken.add(full)
+            self._full_names[namespace, name] = full
+        return self._full_names[namespace, name]
 
     def read(self, nodes: Iterable[Node], namespace: Node | None = None) -> list[Tool]:
-        """In any API's shape: Chat Completions nests a tool's fields, and the others do not."""
+        """In any API's shape."""
         tools: list[Tool] = []
         for node in nodes:
             kind = node.get("type", str, "function")
@@ -168,4 +186,6 @@ class Toolbox:
     def _chosen(self, node: Node) -> str:
         if node.get("type") == TOOL_SEARCH:
             return TOOL_SEARCH
-        return self.full_name(_fields(node).need("name"), node.hint("namespace"))
+        name = _fields(node).need("name")
+        full = self.full_name(name, node.hint("namespace"))
+        return name if name in self.declared and full not in self.declared else full
