@@ -167,9 +167,18 @@ ROWS = {
     "a quoted whole call": all_text('End with <@invoke name="finish"/> when done.'),
     "a call in backticks": all_text('Use `<@invoke name="finish"></@invoke>`'),
     "a call in a fence": all_text(f"Like so:\n```xml{RESET}\n```\nSee?"),
+    "a block in backticks": all_text(f"Use `{RESET.lstrip()}` for that."),
+    "a call in a fence of tildes": all_text(f"~~~{RESET}\n~~~\nSee?"),
+    "a call in nested fences": all_text(f"````md\n```{RESET}\n```\n````\nSee?"),
+    "a call on a fence's last line": row(f"```\nx\n```{LS.lstrip()}", "```\nx\n```", LISTS),
+    "a call after a lone backtick": row(f"It is 5` wide.{LS.lstrip()}", "It is 5` wide.", LISTS),
     "a call after a fence": row(f"```{RESET}\n```{LS}", f"```{RESET}\n```", LISTS),
     "a call after an open fence": row(f"```\nx{LS}", "```\nx", LISTS),
     "function_calls": row(f"Wait.{LS.replace('@tool_calls', '@function_calls')}", "Wait.", LISTS),
+    "a block without the token": row(
+        f"Wait.{LS.replace('@tool_calls', 'function_calls')}", "Wait.", LISTS
+    ),
+    "markup with no token at all": all_text(f"Like so:{RESET.replace('@', '')}"),
     "stray closers after a call": row(f"Wait.{LS}\n</@invoke>\n</@tool_calls>", "Wait.", LISTS),
     "stray closers after text": row("Done.\n</@parameter>\n</@invoke></think>", "Done."),
     "text after a call": row(f"Wait.{LS}\nSoon.", "Wait.\n\nSoon.", LISTS),

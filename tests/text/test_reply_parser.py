@@ -214,6 +214,7 @@ GROWING = {
     "nested values": lambda n: OPEN + parameter("path", "", closer="") * n + "</@parameter>" * n,
     "many drafts": lambda n: f"{LS}\nNo." * n,
     "many quotations": lambda n: "</think>" + 'a <@invoke name="x"><@parameter name="y">' * n,
+    "many blocks in backticks": lambda n: "</think>" + f"a `{LS.lstrip()}`\n" * n,
     "many fences": lambda n: "</think>" + f"```{LS}\n```\n" * n,
     "tags that never end": lambda n: "</think>" + "<@invoke name=" * n + "<@" + "x" * 20 * n,
     "white space": lambda n: "</think></@invoke>" + "\n" * 40 * n,

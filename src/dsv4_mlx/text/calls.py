@@ -59,7 +59,8 @@ class CallReader:
         self._at, self._name, in_block = start, "", False
         try:
             while isinstance(tag := self._item(at := self._skip(self._at)), Tag):
-                if tag.kind == "think" or not (tag.marked or tag.closing or in_block):
+                is_markup = tag.marked or tag.closing or in_block or at == start
+                if tag.kind == "think" or not is_markup:
                     break
                 self._at = at + 1
                 if tag.kind == "calls":

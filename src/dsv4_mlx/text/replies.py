@@ -11,6 +11,7 @@ Nothing depends on how the reply was split, and the work is linear in its length
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,6 +21,10 @@ from .calls import BEFORE_A_QUOTE, CallReader, ToolCall
 from .tags import Item, Lexer, Tag, closes, opens
 
 __all__ = ["Content", "Part", "Reasoning", "ReplyParser", "ToolCall"]
+
+_FENCE = re.compile("`{3,}|~{3,}")
+_LINE_START = 32
+"""How much of each line is kept, to tell whether it opens or closes a code fence."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,7 @@ class ReplyParser:
             inside = [(tag.kind, tag.closing) for tag in self._shape[1:-1]]
             regular = inside == [("parameter", False), ("parameter", True)] * (len(inside) // 2)
             prose, self._invokes = self._prose, 2
-            doubted = prose.thinking or prose.in_fence or prose.mid_sentence
+            doubted = prose.thinking or prose.in_code or prose.mid_sentence
             self.done = regular and self._waits_for == "end" and not doubted
 
     def _decide(self, following: Item) -> None:
@@ -143,15 +148,21 @@ class ReplyParser:
         self._prose.write(gap)
 
     def _is_text(self, item: Item) -> bool:
-        if isinstance(item, str) or not item.marked or self._prose.in_code:
+        if isinstance(item, str):
             return True
-        if self._prose.in_fence:
-            # The model may have left the fence open, and gone on to a real block.
+        if self._prose.in_code:
+            # The model may have left its fence or backtick open, and gone on to a real block.
+            return not (self._calls and _opens_marked_block(item))
+        if not item.marked:
             return not (self._calls and opens(item, "calls"))
         return item.kind != "think" and not self._calls
 
     def _meaning(self, tag: Tag, gap: str, following: Item | None) -> str:
         """`calls` or `reasoning` if the tag may open them; or else `text`, or `stray`."""
+        if not tag.marked:
+            # A block's tag may lack the token, if the call in it has one.
+            is_call = isinstance(following, Tag) and following.marked and opens(following, "invoke")
+            return "calls" if is_call else "text"
         prose, words = self._prose, following if isinstance(following, str) else ""
         new_line = "\n" in gap + words[: len(words) - len(words.lstrip())]
         in_sentence = bool(words) and not new_line
@@ -169,7 +180,7 @@ class ReplyParser:
 
     def _read(self, items: list[Item]) -> None:
         prose, reader, at = self._prose, CallReader(items, self._schemas), 0
-        blocks = [n for n, item in enumerate(items) if opens(item, "calls")]
+        blocks = [n for n, item in enumerate(items) if _opens_marked_block(item)]
         called = False
         while at < len(items):
             item, start, at = items[at], at, at + 1
@@ -195,7 +206,7 @@ class ReplyParser:
 
     def _is_quotation(self, calls: list[ToolCall], gap: str, following: Item | None) -> bool:
         prose, failed = self._prose, bool(calls and calls[-1].error)
-        if prose.in_fence:
+        if prose.in_code:
             return following is not None or failed
         if prose.mid_sentence:
             same_line = isinstance(following, str) and (gap + following).partition("\n")[0].strip()
@@ -203,6 +214,10 @@ class ReplyParser:
                 return True
         # In reasoning, only calls that end the reply count.
         return prose.thinking and not failed and following is not None
+
+
+def _opens_marked_block(item: Item) -> bool:
+    return isinstance(item, Tag) and item.marked and opens(item, "calls")
 
 
 def _what_follows(items: list[Item], at: int) -> tuple[str, Item | None]:
@@ -223,15 +238,16 @@ class _Prose:
         self._start_section()
 
     def _start_section(self) -> None:
-        self._line_start, self._last, self._ticks, self._fenced = "", "", 0, False
+        self._line_start, self._last, self._ticks, self._fence = "", "", 0, ""
 
     @property
     def in_fence(self) -> bool:
-        return self._fenced
+        return bool(self._fence)
 
     @property
     def in_code(self) -> bool:
-        return self._ticks % 2 == 1
+        """In a fence, or between backticks."""
+        return self.in_fence or self._ticks % 2 == 1
 
     @property
     def mid_sentence(self) -> bool:
@@ -245,10 +261,9 @@ class _Prose:
             return
         for n, line in enumerate(text.split("\n")):
             if n:
-                self._fenced ^= self._line_start == "```" and self._ticks < 6
-                self._line_start, self._ticks = "", 0
-            if len(self._line_start) < 3:
-                self._line_start = (self._line_start + line).lstrip()[:3]
+                self._end_line()
+            if len(self._line_start) < _LINE_START:
+                self._line_start = (self._line_start + line).lstrip()[:_LINE_START]
             self._ticks += line.count("`")
         self._last, text = text[-1], self._newlines + text
         kept = text.removesuffix("\n").removesuffix("\n")
@@ -282,6 +297,15 @@ class _Prose:
     def take(self) -> list[Part]:
         parts, self._parts = self._parts, []
         return parts
+
+    def _end_line(self) -> None:
+        """As in CommonMark, only a bare fence of the same kind and no shorter closes one."""
+        if fence := _FENCE.match(self._line_start):
+            if not self._fence:
+                self._fence = fence[0] if fence[0][0] == "~" or self._ticks == fence.end() else ""
+            elif fence[0].startswith(self._fence) and fence[0] == self._line_start.rstrip():
+                self._fence = ""
+        self._line_start, self._ticks = "", 0
 
     def _emit(self, text: str) -> None:
         if text:
