@@ -21,7 +21,7 @@ COMMANDS = {
     "serve": "answer OpenAI's and Anthropic's APIs, for coding agents and other clients",
     "models": "list checkpoints to download, and which suit this machine",
     "info": "describe a checkpoint and whether it fits, without reading its weights",
-    "convert": "write an MLX folder, lossless or with smaller experts",
+    "convert": "write an MLX folder or a 2-bit GGUF",
     "eval": "measure perplexity, and divergence from a second checkpoint",
     "bench": "time prefill and decode",
     "tune": "time the kernels' choices on this GPU, and save the fastest",
