@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from dataclasses import asdict
 from functools import cache as cache_calls
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.generate import generate_step
@@ -14,6 +15,7 @@ from ..errors import Error
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from ..models import Model
+from ..streaming.slots import Counters
 
 DECODE_STEPS = 64
 _CHUNK = 2048
@@ -42,10 +44,23 @@ def _random_rows(rows: RowFormat, batch: int, count: int) -> mx.array:
     return mx.concatenate(slabs, axis=1)
 
 
+class _Spent(NamedTuple):
+    seconds: float
+    reads: Counters
+
+    @classmethod
+    def so_far(cls, model: Model) -> _Spent:
+        reads = model.streaming.counters() if model.streaming else Counters()
+        return cls(time.perf_counter(), reads)
+
+    def since(self, earlier: _Spent) -> _Spent:
+        return _Spent(self.seconds - earlier.seconds, self.reads - earlier.reads)
+
+
 def _generate(
     model: Model, cache: list[LayerCache], tokens: int, steps: int
-) -> tuple[float, float]:
-    """Seconds to read all but the last of `tokens` new ones, and seconds for `steps` more."""
+) -> tuple[_Spent, _Spent]:
+    """What it takes to read all but the last of `tokens` new ones, and then `steps` more."""
     prompt = Draw(cache[0].offset).integers(0, model.config.vocab_size, tokens)
     mx.eval(prompt)
 
@@ -53,9 +68,9 @@ def _generate(
         if done == tokens - 1 and done not in read:
             # What V4.1's early exit left undone is part of the prefill, not of the first token.
             model.catch_up(cache)
-        read.setdefault(done, time.perf_counter())
+        read.setdefault(done, _Spent.so_far(model))
 
-    read: dict[int, float] = {}
+    read: dict[int, _Spent] = {}
     times = []
     for _, logprobs in generate_step(  # noqa: B007
         prompt,
@@ -63,12 +78,17 @@ def _generate(
         max_tokens=steps + 1,
         prompt_cache=cache,
         prompt_progress_callback=progress,
+        prefill_step_size=_prefill_step(model),
     ):
-        times.append(time.perf_counter())
+        times.append(_Spent.so_far(model))
     if not mx.isfinite(logprobs).all():
         raise Error("The model's logits are not finite. Please report the output of `dsv4 doctor`.")
     mx.synchronize()
-    return read[tokens - 1] - read[0], times[-1] - times[0]
+    return read[tokens - 1].since(read[0]), times[-1].since(times[0])
+
+
+def _prefill_step(model: Model) -> int:
+    return model.streaming.prefill_tokens if model.streaming else _CHUNK
 
 
 def measure(model: Model, context: int, *, prefill: bool = True) -> dict[str, Any]:
@@ -82,15 +102,18 @@ def measure(model: Model, context: int, *, prefill: bool = True) -> dict[str, An
     if prefill:
         cache = model.make_cache()
         prompt = Draw().integers(0, model.config.vocab_size, half)
-        list(generate_step(prompt, model, max_tokens=0, prompt_cache=cache))
+        size = _prefill_step(model)
+        list(generate_step(prompt, model, max_tokens=0, prompt_cache=cache, prefill_step_size=size))
     else:
         cache = filled_cache(model, context - 1)
     tokens = context - cache[0].offset
     reading, decoding = _generate(model, cache, tokens, DECODE_STEPS)
-    return {
+    row = {
         "context": context,
-        "prefill_tps": round((tokens - 1) / reading, 1) if prefill else None,
-        "decode_tps": round(DECODE_STEPS / decoding, 1),
+        "prefill_tps": round((tokens - 1) / reading.seconds, 1) if prefill else None,
+        "decode_tps": round(DECODE_STEPS / decoding.seconds, 1),
         "cache_bytes": sum(entry.nbytes for entry in cache),
         "peak_bytes": mx.get_peak_memory(),
     }
+    reads = {"prefill_reads": asdict(reading.reads), "decode_reads": asdict(decoding.reads)}
+    return row | reads if model.streaming else row

@@ -106,7 +106,7 @@ class Repository(Folder):
         return Path(path)
 
     def _announce(self, size: int) -> None:
-        cache = _cache()
+        cache = cache_folder()
         free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
         if size > free:
             raise Error(
@@ -155,7 +155,7 @@ def snapshots(repo: str, revision: str | None) -> list[Snapshot]:
     Any download from a repository moves the cache's `main` to the newest commit, and leaves the
     files that came before under theirs. So for `main` the other commits count too, newest first.
     """
-    root = _cache() / repo_folder_name(repo_id=repo, repo_type="model")
+    root = cache_folder() / repo_folder_name(repo_id=repo, repo_type="model")
     ref = root / "refs" / (revision or constants.DEFAULT_REVISION)
     commit = ref.read_text().strip() if ref.is_file() else revision
     paths = [path for path in root.glob("snapshots/*") if path.is_dir()]
@@ -165,5 +165,5 @@ def snapshots(repo: str, revision: str | None) -> list[Snapshot]:
     return list(map(Snapshot, paths))
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()

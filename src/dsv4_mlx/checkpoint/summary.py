@@ -6,20 +6,18 @@ import math
 from collections import Counter
 from typing import Any
 
-import mlx.core as mx
-
 from ..config.presets import variant_of
+from ..models import Model
 from . import memory
-from .build import skeleton
 from .checkpoint import FORMAT_KEY, Checkpoint
 from .matching import Entry
 from .names import VISION
 
 
 def summarise(
-    checkpoint: Checkpoint, context: int, dtype: mx.Dtype, dense_bits: int | None = None
+    checkpoint: Checkpoint, model: Model, entries: list[Entry], context: int
 ) -> dict[str, Any]:
-    model, entries = skeleton(checkpoint, dtype=dtype, dense_bits=dense_bits)
+    """`model` and `entries` are a `build.skeleton`."""
     config = checkpoint.config
     types: dict[str, Counter[str]] = {}
     for entry in entries:
@@ -56,7 +54,7 @@ def summarise(
         "types": {part: dict(sizes.most_common()) for part, sizes in types.items()},
         "file_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors),
         "weight_bytes": weights,
-        "weight_bytes_per_token": sum(map(_bytes_per_token, entries)),
+        "weight_bytes_per_token": sum(map(bytes_per_token, entries)),
         "engram_bytes": sum(tensor.nbytes for table in checkpoint.tables for tensor in table),
         "context": context,
         "cache_bytes": cache,
@@ -69,7 +67,7 @@ def summarise(
     }
 
 
-def _bytes_per_token(entry: Entry) -> int:
+def bytes_per_token(entry: Entry) -> int:
     """How much of a parameter a decode step reads."""
     slot = entry.slot
     if slot.path.startswith(("mtp.", *VISION)):

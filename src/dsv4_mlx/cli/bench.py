@@ -20,6 +20,7 @@ from ..bench.random import LAYOUTS, random_model
 from ..config.presets import PRESETS
 from ..errors import Error
 from ..models import Model
+from ..streaming.slots import Counters
 from .options import DEMO_NOTICE, add_early_exit_option, add_model_options, load_options, number
 
 
@@ -78,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
         "dense_bits": args.dense_bits,
         "backend": model.backend.name,
         "weight_bytes": sum(weights.values()),
+        "expert_cache_bytes": model.streaming.nbytes if model.streaming else None,
         "fallbacks": [],
         "results": [],
     }
@@ -90,6 +92,9 @@ def run(args: argparse.Namespace) -> None:
             f"{row['cache_bytes'] / 1e9:>10.2f}{row['peak_bytes'] / 1e9:>9.2f}",
             flush=True,
         )
+        for phase in ("prefill", "decode") if model.streaming else ():
+            if (reads := Counters(**row[f"{phase}_reads"])).hits + reads.misses:
+                print(f"{'':>9}  {phase}: {reads}", flush=True)
         report["results"].append(row)
         report["fallbacks"] = [repr(op) for op in model.backend.fallbacks]
         if args.json:

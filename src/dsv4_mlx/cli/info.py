@@ -1,4 +1,4 @@
-"""Describe a checkpoint and whether it fits this machine, without reading its weights."""
+"""Describe a checkpoint and how it would run on this machine, without reading its weights."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint.build import activation_dtype
+from ..checkpoint.build import activation_dtype, skeleton
 from ..checkpoint.checkpoint import open_checkpoint
 from ..checkpoint.sources import locate
 from ..checkpoint.summary import summarise
 from ..errors import Error
 from ..progress import amount
-from .options import add_dense_bits_option, number
+from ..streaming.forecast import forecast
+from .options import add_dense_bits_option, add_expert_cache_option, number
 
 _CONTEXT = 32768
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="of activations")
     add_dense_bits_option(parser)
+    add_expert_cache_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, sizes in bytes")
 
 
@@ -42,12 +44,9 @@ def run(args: argparse.Namespace) -> None:
     limit = checkpoint.config.max_position_embeddings
     if args.context is not None and args.context > limit:
         raise Error(f"This model reads at most {limit:,} tokens. Pass a smaller --context.")
-    facts = summarise(
-        checkpoint,
-        args.context or min(_CONTEXT, limit),
-        activation_dtype(args.dtype),
-        args.dense_bits,
-    )
+    outline = skeleton(checkpoint, dtype=activation_dtype(args.dtype), dense_bits=args.dense_bits)
+    facts = summarise(checkpoint, *outline, args.context or min(_CONTEXT, limit))
+    facts |= forecast(checkpoint, *outline, args.expert_cache_gb)
     if args.json:
         print(json.dumps(facts, indent=2))
     else:
@@ -84,6 +83,33 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Fits", f"no; at most {facts['longest_context']:,} tokens of context would"
     else:
         yield "Fits", f"no, by {amount(-spare)}"
+    yield from _how_it_runs(facts)
+
+
+def _how_it_runs(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if facts["runs"] == "no":
+        least = amount(facts["least_bytes"])
+        yield "Runs", f"not at all: it needs {least} even with its experts streamed from disk"
+        yield "", facts["advice"]
+        return
+    yield "Runs", _placement(facts["expert_cache_bytes"], facts["expert_bytes"])
+    if facts["runs"] == "resident" and not facts["fits"]:
+        yield "", "For a longer context, make room by streaming experts with --expert-cache-gb."
+    if estimate := facts["estimate"]:
+        rate, bound = estimate["decode_tps"], estimate["memory_bytes_per_second"]
+        tokens = f"{'about' if bound else 'at most'} {rate:.{0 if rate >= 10 else 1}f} tokens"
+        disk = f"a disk measured at {amount(estimate['disk_bytes_per_second'])}/s"
+        yield "Estimate", f"{tokens} a second, from {disk} and {estimate['hit_rate']:.0%} hits"
+    if raised := facts["wired_limit"]:
+        yield "Limit", f"`{raised['command']}` gives the GPU {amount(raised['available_bytes'])}"
+        then = _placement(raised["expert_cache_bytes"], facts["expert_bytes"])
+        yield "", f"until the next restart. It would then run {then}"
+
+
+def _placement(kept: int | None, experts: int) -> str:
+    if kept is None:
+        return "resident, with all its weights in memory"
+    return f"streamed from disk, keeping {amount(kept)} of {amount(experts)} of experts"
 
 
 def _kinds(layers: list[dict[str, Any]], picks: int) -> Iterator[tuple[str, list[int]]]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import dsv4_mlx
@@ -55,24 +55,20 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _wrapped(stock: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Put `partial(wrapper, stock)` in each of mlx-lm's modules that has imported `stock`."""
+    from ..compat.wrapping import replace
 
-    def swap(old: Any, new: Any) -> None:
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == "mlx_lm" and vars(module).get(stock.__name__) is old:
-                setattr(module, stock.__name__, new)
-
-    swap(stock, ours := partial(wrapper, stock))
+    replace(stock, ours := update_wrapper(partial(wrapper, stock), stock))
     try:
         yield
     finally:
-        swap(ours, stock)
+        replace(ours, stock)
 
 
 def _load(stock: Callable[..., Any], source: Any, *args: Any, **options: Any) -> Any:
-    """`mlx_lm.load`, which hands what it cannot read to `dsv4_mlx.load`."""
+    """`mlx_lm.load`, which hands what it cannot read, or cannot hold, to `dsv4_mlx.load`."""
     from ..checkpoint.sources import needs_our_loader
 
-    if not needs_our_loader(source):
+    if not (needs_our_loader(source) or _too_large(source, options.get("revision"))):
         return stock(source, *args, **options)
     settings = options.get("tokenizer_config") or {}
     if settings.get("chat_template"):
@@ -83,6 +79,20 @@ def _load(stock: Callable[..., Any], source: Any, *args: Any, **options: Any) ->
         tokenizer.add_eos_token(settings["eos_token"])
     config = asdict(model.config) | {"model_type": model.config.model_type}
     return (model, tokenizer, config) if options.get("return_config") else (model, tokenizer)
+
+
+def _too_large(source: Any, revision: str | None) -> bool:
+    """Whether it is one of our models, and does not fit in memory whole."""
+    from ..checkpoint import build, memory
+    from ..checkpoint.checkpoint import open_checkpoint
+    from ..checkpoint.sources import locate
+    from ..streaming.budget import Budget
+
+    try:
+        model, entries = build.skeleton(open_checkpoint(*locate(source, revision)))
+    except Error:
+        return False  # mlx-lm has other models, and its own errors.
+    return not Budget(str(source), model, entries).needs.fits(memory.capacity().nbytes)
 
 
 def _safetensors_only(

@@ -28,7 +28,7 @@ from ..errors import Error
 from ..formats.matrix import TYPE_NAMES
 from ..models import registry
 from ..text import releases, template
-from . import distributed, training
+from . import distributed, prefill, training
 
 TOKENIZER_DEFAULTS = template.tokenizer_defaults(releases.PREVIEW)
 
@@ -42,6 +42,7 @@ def register() -> None:
     mlx_lm.models.cache.LayerCache = LayerCache
     template.install()
     training.install()
+    prefill.install()
     mlx_lm.utils._load_tokenizer = _load_tokenizer
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +10,11 @@ from mlx_lm.tuner import trainer
 
 from ..models import Model
 from ..models.registry import variant_for
+from .wrapping import wrap
 
 
 def install() -> None:
-    """Wrap `mlx_lm.tuner.train` in each of mlx-lm's modules that has imported it."""
-    stock = trainer.train
-    if getattr(stock, "func", None) is _train:
-        return
-    wrapped = functools.update_wrapper(functools.partial(_train, stock), stock)
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "mlx_lm" and vars(module).get("train") is stock:
-            vars(module)["train"] = wrapped
+    wrap(trainer.train, _train)
 
 
 def _train(stock: Callable[..., Any], model: Any, *args: Any, **options: Any) -> Any:

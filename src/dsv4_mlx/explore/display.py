@@ -38,6 +38,7 @@ class Html:
 def model_html(model: Model) -> str:
     config, layers = model.config, layers_of(model)
     weights = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+    kept = f" and {amount(model.streaming.nbytes)} of streamed experts" if model.streaming else ""
     per_token = {n: model.layout(layer).bytes_per_token for n, layer in layers.items()}
     rows = [
         [
@@ -63,7 +64,7 @@ def model_html(model: Model) -> str:
     return _panel(
         variant_of(config),
         f"{len(layers)} layers, {config.hc_mult} streams of {config.hidden_size:,}, "
-        f"{config.num_attention_heads} heads. {amount(weights)} of weights, and "
+        f"{config.num_attention_heads} heads. {amount(weights)} of weights{kept}, and "
         f"{sum(per_token.values()):,.0f} bytes of cache a token. "
         f"{str(model.dtype).removeprefix('mlx.core.')} on the {model.backend.name} backend"
         f"{', steered' if model.hooks.salt else ''}.",

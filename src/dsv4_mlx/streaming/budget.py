@@ -72,11 +72,9 @@ class Budget:
         """How many experts of each layout to keep, or None if the whole model stays in memory."""
         room, needs = memory.capacity(), self.needs
         if expert_cache_gb is None:
-            if needs.fits(room.nbytes):
-                return None
             if not needs.runs(room.nbytes):
                 raise self._too_large(room)
-            return self.divide(max(needs.room_for_experts(room.nbytes), needs.layer))
+            return self.slots_within(room.nbytes)
         least = sum(self.used * layer.slot_bytes for layer in self._largest.values())
         if (nbytes := min(round(expert_cache_gb * 1e9), needs.experts)) < least:
             raise Error(
@@ -92,6 +90,12 @@ class Budget:
                 "Ask for a smaller expert cache, or give no size to get the largest that fits."
             )
         return self.divide(nbytes)
+
+    def slots_within(self, capacity: float) -> dict[str, int] | None:
+        """As many as that capacity has room for, or None if it holds the whole model."""
+        if self.needs.fits(capacity):
+            return None
+        return self.divide(max(self.needs.room_for_experts(capacity), self.needs.layer))
 
     def divide(self, nbytes: float) -> dict[str, int]:
         """Share so many bytes among the layouts, in proportion to their experts."""

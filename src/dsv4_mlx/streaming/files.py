@@ -82,7 +82,7 @@ class File:
                 # Under the same number, since other threads may be reading.
                 os.dup2(descriptor, self._descriptor, inheritable=False)
                 os.close(descriptor)
-            _expect_random_reads(self._descriptor)
+            read_uncached(self._descriptor)
             status, digest = os.fstat(self._descriptor), xxhash.xxh3_128()
             for tensor in self._sampled:
                 middle, count = tensor.nbytes // 2, min(_SAMPLE_BYTES, tensor.nbytes // 2)
@@ -123,7 +123,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _expect_random_reads(descriptor: int) -> None:
+def read_uncached(descriptor: int) -> None:
+    """On Linux, where that would take aligned reads, it only turns read-ahead off."""
     if sys.platform == "darwin":
         # The pool is the cache. A second copy in the page cache would only squeeze other programs.
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)

@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..formats.matrix import Matrix
+from ..progress import amount
 from .buffers import Buffer
 from .jobs import Batch, Job
 from .sources import Files, LayerExperts
@@ -28,6 +29,12 @@ class Counters:
 
     def __sub__(self, earlier: Counters) -> Counters:
         return Counters(*(now - vars(earlier)[key] for key, now in vars(self).items()))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.hits / max(self.hits + self.misses, 1):.0%} of experts in memory, "
+            f"{amount(self.bytes_read)} read, {self.wait_seconds:.1f} s waited"
+        )
 
 
 class Slots:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import xxhash
 
 from ...config import refusal
 from ...config.v41 import EngramConfig
+from ...errors import Error
 from ...formats.matrix import Microscaled, WeightFormat
 
 _FEW = 16
@@ -55,6 +58,16 @@ class MappedPlane(Plane):
         # Neighbouring rows are unrelated, so the usual read-ahead would be wasted.
         self._map.madvise(mmap.MADV_RANDOM)
         super().__init__(np.ndarray((rows, width), np.uint8, self._map, self._start))
+        self._name, self._descriptor = file.name, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = self._stamp()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError:
+            return None  # macOS revokes the descriptors of a disk that is unplugged.
+        return status.st_size, status.st_mtime_ns
 
     def expect(self, rows: np.ndarray) -> None:
         width = self.array.shape[1]
@@ -64,6 +77,12 @@ class MappedPlane(Plane):
             advise(soon, start, size)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        # Touching a mapped page that the file no longer has would kill the process.
+        if self._stamp() != self._opened:
+            raise Error(
+                f"{self._name} has been changed, cut short or unplugged since the model was "
+                "loaded, and its Engram tables are read from there. Load the model again."
+            )
         if rows.size <= _SLICE:
             return self.array.take(rows, axis=0)
         # NumPy lets go of the interpreter while it copies, so the page faults overlap.
