@@ -3,6 +3,8 @@
 // A threadgroup takes 16 rows of the shared expert for all the tokens, or of one token's routed
 // expert. `hidden` has USED + 1 rows for each token, of which the last is the shared expert's.
 // Matrix 0 is w1 and matrix 1 is w3. With two TABLES, each has a codebook of its own.
+// A streamed model launches it twice, for different experts: where SKIPPED holds, a row is filled
+// with INSTEAD and no weight is read. See ops/split_experts.py.
 
 #include "include/experts.h"
 
@@ -36,6 +38,16 @@ const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgro
 const int first = 16 * threadgroup_position_in_grid.x;
 // The shared expert has the most bytes to read, so it starts first.
 const int pair = int(threadgroup_position_in_grid.y) - 1;
+
+if (SKIPPED) {
+  const int rows = pair < 0 ? COUNT : 1;
+  for (int i = tid; i < 16 * rows; i += 32 * SIMDS) {
+    const int row = pair < 0 ? i / 16 * (USED + 1) + USED : pair + pair / USED;
+    const int at = row * INNER + first + i % 16;
+    dsv4::put(hidden, at, INSTEAD);
+  }
+  return;
+}
 
 if (pair < 0) {
   using Dots = DOTS<T, WIDTH, SIMDS, 16, TOKENS>;

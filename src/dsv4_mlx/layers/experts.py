@@ -112,15 +112,7 @@ class MoE(nn.Module):
 
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
         routed, shared = self.experts.matrices(), self.shared_experts.matrices()
-        tokens, dtype = chosen.size // self.used, x.dtype
-        if (
-            routed
-            and shared
-            and all(
-                ops.plan_for(backend, matrix, tokens, columns, dtype, dtype) is ops.Plan.MATVEC
-                for matrix, columns in (*_with_columns(routed), *_with_columns(shared))
-            )
-        ):
+        if are_few(backend, x, routed, shared):
             op = FewExperts.serving(backend.tuning, x, chosen, routed, shared, self.limit)
             return backend.run(op, x, chosen, weights, routed, shared)
         return self._sum(self._each(x, chosen, backend), weights, self._shared(x, backend))
@@ -171,6 +163,15 @@ class MoE(nn.Module):
         w = self.shared_experts
         gate, up = project(backend, x, [w.w1, w.w3])
         return project(backend, _activate(gate, up, self.limit), [w.w2])[0]
+
+
+def are_few(backend: Backend, x: mx.array, routed: list[Matrix], shared: list[Matrix]) -> bool:
+    """Whether `FewExperts` takes these tokens and matrices."""
+    tokens, dtype = x.size // x.shape[-1], x.dtype
+    return bool(routed and shared) and all(
+        ops.plan_for(backend, matrix, tokens, columns, dtype, dtype) is ops.Plan.MATVEC
+        for matrix, columns in (*_with_columns(routed), *_with_columns(shared))
+    )
 
 
 def _with_columns(matrices: list[Matrix]) -> list[tuple[Matrix, int]]:

@@ -9,7 +9,7 @@ shared   w1, w3 and w2 of the shared expert
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,36 +107,64 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
-        tuning, tokens = target.tuning, chosen.size // self.used
-        routed, any_count = stacks.for_binding(routed), self.tokens == MAX_TOKENS
-        sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
-        sizes |= {"T": self.dtype, "TOKENS": self.tokens, "TILED_EXPERTS": tuning.tiled_experts}
-        dots = {"DOTS": dots_for(self.tokens >= tuning.tiled_from)}
-        # Without tiles, a thread holds more rows and needs more registers.
-        resident = 4 if tuning.tiled_experts else 2
-        inputs, defines, table = _bind(routed[:2], shared[:2])
+        hidden = self.launch_up(target, x, chosen, weights, routed, shared)
+        return self.launch_down(target, hidden, chosen, routed, shared, x.shape)
+
+    def launch_up(
+        self,
+        target: Target,
+        *args: Any,
+        skipped: str = "false",
+        instead: str = "0.0f",
+        more: Mapping[str, mx.array] | None = None,
+    ) -> mx.array:
+        """`[tokens, used + 1, inner]`. The keywords are Metal expressions and their inputs."""
+        x, chosen, weights, routed, shared = args
+        inputs, defines, table = _bind(stacks.for_binding(routed[:2]), shared[:2])
+        any_count = self.tokens == MAX_TOKENS
         count = "int(threadgroups_per_grid.y - 1) / USED" if any_count else "TOKENS"
-        (hidden,) = target.launch(
+        defines |= {"COUNT": count, "LIMIT": self.limit or "INFINITY"}
+        sizes, dots, resident = self._common(target.tuning)
+        return target.launch(
             "experts_up",
-            inputs | {"x": x, "chosen": chosen, "weights": weights},
-            {"hidden": ((tokens, self.used + 1, self.inner), self.dtype)},
+            inputs | {"x": x, "chosen": chosen, "weights": weights, **(more or {})},
+            {"hidden": ((chosen.size // self.used, self.used + 1, self.inner), self.dtype)},
             groups=(self.inner // TILE_ROWS, chosen.size + 1, 1),
             simds=_SIMDS,
             template=sizes | {"TABLE": table, "TABLES": 2 if self.w3 else 1},
-            defines=defines | dots | {"COUNT": count, "LIMIT": self.limit or "INFINITY"},
+            defines=defines | {"DOTS": dots, "SKIPPED": skipped, "INSTEAD": instead},
             resident=resident,
-        )
-        inputs, defines, table = _bind(routed[2:], shared[2:])
+        )[0]
+
+    def launch_down(
+        self,
+        target: Target,
+        hidden: mx.array,
+        chosen: mx.array,
+        routed: Sequence[Matrix],
+        shared: Sequence[Matrix],
+        shape: tuple[int, ...],
+    ) -> mx.array:
+        inputs, defines, table = _bind(stacks.for_binding(routed[2:]), shared[2:])
+        count = "x_shape[0]" if self.tokens == MAX_TOKENS else "TOKENS"
+        sizes, dots, resident = self._common(target.tuning)
         return target.launch(
             "experts_down",
             inputs | {"x": hidden, "chosen": chosen},
-            {"out": (x.shape, self.dtype)},
+            {"out": (shape, self.dtype)},
             groups=(self.width // TILE_ROWS, 1, 1),
             simds=_SIMDS,
             template=sizes | {"TABLE": table},
-            defines=defines | dots | {"COUNT": "x_shape[0]" if any_count else "TOKENS"},
-            resident=min(-(-self.width // (TILE_ROWS * tuning.cores)), resident),
+            defines=defines | {"DOTS": dots, "COUNT": count},
+            resident=min(-(-self.width // (TILE_ROWS * target.tuning.cores)), resident),
         )[0]
+
+    def _common(self, tuning: Tuning) -> tuple[dict[str, Any], str, int]:
+        """Both kernels' template arguments, their kind of dot product, and groups on a core."""
+        sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
+        sizes |= {"T": self.dtype, "TOKENS": self.tokens, "TILED_EXPERTS": tuning.tiled_experts}
+        # Without tiles, a thread holds more rows and needs more registers.
+        return sizes, dots_for(self.tokens >= tuning.tiled_from), 4 if tuning.tiled_experts else 2
 
     def unsupported(self) -> str | None:
         # A token may be staged in threadgroup memory, beside the codebooks.

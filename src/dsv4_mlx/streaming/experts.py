@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,8 +13,9 @@ from ..backend.dry_run import DryRun
 from ..cache import Step
 from ..errors import Error
 from ..formats.matrix import Matrix
-from ..layers.experts import Expert, MoE
+from ..layers.experts import Expert, MoE, are_few
 from ..layers.linear import module_for
+from ..ops.split_experts import EarlyExperts, LateExperts
 from .sources import MATRICES
 from .stages import Stages
 
@@ -29,6 +30,13 @@ _CROWDED = 4
 """From so many tokens for each matrix of a stack, MLX changes its way to multiply."""
 
 Outputs = tuple[mx.array, mx.array | None]
+
+
+class Begun(NamedTuple):
+    """As in `ops/split_experts.py`."""
+
+    found: mx.array
+    early: mx.array
 
 
 def refusal(what: str) -> Error:
@@ -70,6 +78,30 @@ class StreamedMoE(MoE):
         """A graph that is right if it is launched straight after `ExpertStore.bring`."""
         pool = self.stages.store.pools[self.layer]
         return self._with(pool.matrices()).outputs(x, pool.table.array[chosen], weights, step)
+
+    def begin(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Begun | None:
+        """The work that need not wait for the misses, if our kernels can do it apart.
+
+        The graph is right if it is launched straight after `Pool.publish_found`.
+        """
+        pool, backend = self.stages.store.pools[self.layer], step.backend
+        matrices = pool.matrices(), self.shared_experts.matrices()
+        if not are_few(backend, x, *matrices):
+            return None
+        found = pool.found.array[chosen]
+        op = EarlyExperts.serving(backend.tuning, x, chosen, *matrices, self.limit)
+        return Begun(found, backend.run(op, x, found, weights, *matrices))
+
+    def finish(
+        self, x: mx.array, chosen: mx.array, weights: mx.array, begun: Begun | None, step: Step
+    ) -> mx.array:
+        """As `on_pool`, going on from what `begin` gave."""
+        if begun is None:
+            return self.on_pool(x, chosen, weights, step)[0]
+        pool, backend = self.stages.store.pools[self.layer], step.backend
+        matrices = pool.matrices(), self.shared_experts.matrices()
+        op = LateExperts.serving(backend.tuning, x, chosen, *matrices, self.limit)
+        return backend.run(op, x, pool.table.array[chosen], weights, *matrices, *begun)
 
     def _as_needed(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:
         store, layer = self.stages.store, self.layer

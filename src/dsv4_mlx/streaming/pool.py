@@ -30,6 +30,8 @@ class Pool(Slots):
         """Each is `layer * stride + expert`."""
         self.table = buffer(mx.zeros(self._stride, mx.int32))
         """For the GPU: the slot of each expert of the layer that was last published."""
+        self.found = buffer(mx.zeros(self._stride, mx.int32))
+        """The same for a layer that has not been routed yet, with `NONE` for those on disk."""
 
     def find(self, layer: int, experts: np.ndarray) -> np.ndarray:
         """Their slots, with `NONE` for those that are not resident."""
@@ -45,6 +47,9 @@ class Pool(Slots):
 
     def publish(self, layer: int) -> None:
         self.table.put(0, self._slots[layer])
+
+    def publish_found(self, layer: int) -> None:
+        self.found.put(0, self.find(layer, np.arange(self._stride)))
 
     def least_used(self, count: int, spared: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
         """So many slots and their owners' scores, from the lowest. Empty slots score below zero."""

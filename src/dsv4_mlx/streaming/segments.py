@@ -2,6 +2,9 @@
 
 The host must see a layer's routing before its experts can run. A segment is therefore one layer's
 experts, then the next layer as far as its router. Each is built while the one before runs.
+
+It ends with a start on the next layer's shared expert and hits, which the GPU computes while the
+host looks at the routing and reads the misses.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from ..ops.cursor import make_cursor
 from ..runner.overlap import Overlap
 from ..runner.protocol import Carry, Output
 from ..runner.weights import WeightWatch
-from .experts import ROUTED
+from .experts import ROUTED, Begun
 
 _KEPT = 16
 """How many shapes of step stay compiled."""
@@ -33,6 +36,7 @@ class _State(NamedTuple):
     carry: Carry | None
     """The update that is pending in its streams is a stand-in for the experts' output."""
     routing: tuple[mx.array, ...]
+    begun: Begun | None
     tables: dict[object, mx.array]
     shared: dict[str, Any]
 
@@ -78,15 +82,20 @@ class Segments:
             layer = model.layers[index].ffn.layer
             store.bring(layer, store.note(layer, store.buffer.fetch(announced)))
 
-        state = _State(None, (), {}, {})
+        state = _State(None, (), None, {}, {})
         announced: list[mx.array] = []
         arguments = tokens, make_cursor(cache[0].offsets, lengths), dict(inputs), closing
         for index, entry in enumerate(cache):
             state, entry.arrays, routed = graphs[index](*arguments, state, entry.arrays)
             if index:
                 bring(index - 1)
+            layer, (found, early) = model.layers[index].ffn.layer, state.begun or (None, None)
+            store.pools[layer].publish_found(layer)
             overlap.hand_over(range(index, index + 1))
-            store.launch([announced := routed, state, entry.arrays])
+            store.launch([announced := routed, state._replace(begun=None), found, entry.arrays])
+            # Nothing waits for this before the misses are read. It reads only the slots of hits,
+            # which that read spares, and the next launch comes after it.
+            mx.async_eval(early)
         output, mixed = graphs[-1](*arguments, state, {})
         bring(len(cache) - 1)
         store.launch(mixed)
@@ -110,7 +119,7 @@ def _compile(model: Any, index: int, capacity: dict[int, int]) -> Callable[..., 
         step.tables, step.shared = dict(state.tables), {**state.shared, ROUTED: ()}
         carry, cache = state.carry, model.make_cache()
         if carry is not None:
-            mixed, _ = model.layers[index - 1].ffn.on_pool(*state.routing, step)
+            mixed = model.layers[index - 1].ffn.finish(*state.routing, state.begun, step)
             carry = carry._replace(streams=carry.streams._replace(update=mixed))
         if index == len(cache):
             return model.forward(step, cache, carry, range(0)).output(), mixed
@@ -118,6 +127,8 @@ def _compile(model: Any, index: int, capacity: dict[int, int]) -> Callable[..., 
         carry = model.forward(step, cache, carry, range(index, index + 1), head=False)
         routing = step.shared.pop(ROUTED)
         announced = model.streaming.store.buffer.announce(routing[1])
-        return _State(carry, routing, step.tables, step.shared), cache[index].arrays, announced
+        begun = model.layers[index].ffn.begin(*routing, step)
+        state = _State(carry, routing, begun, step.tables, step.shared)
+        return state, cache[index].arrays, announced
 
     return mx.compile(stacks.as_constants()(segment))
