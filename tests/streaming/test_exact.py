@@ -9,29 +9,14 @@ import pytest
 import streamed
 from mlx_lm.generate import generate_step
 from small_model import References, worst
-from streamed import EXPERTS, LAYER_BYTES, load_model, read_in_turns, tokens
+from streamed import EXPERTS, LAYER_BYTES, load_model, read_in_turns, same, tokens
 
 from dsv4_mlx import cache as caches
-from dsv4_mlx.cache import history
 from dsv4_mlx.cli import main
-from dsv4_mlx.streaming import experts, sweep
+from dsv4_mlx.streaming import experts
 
 # The fewest allowed, less than a layer, one layer, two and a few, and nearly everything.
 POOLS = [2, 7, EXPERTS, 2 * EXPERTS + 3, 3 * EXPERTS - 1]
-
-
-@pytest.fixture
-def short_sweeps(monkeypatch):
-    monkeypatch.setattr(experts, "WHOLE_FROM", 24)
-    monkeypatch.setattr(sweep, "CHUNK", 32)
-    monkeypatch.setattr(history, "INTERVAL", 128)
-
-
-def same(got, want):
-    """To the bit on the CPU. A GPU rounds compiled steps differently when they are cut up."""
-    if mx.default_device().type == mx.cpu:
-        return np.array_equal(got, want)
-    return worst(got, want) < 1e-4
 
 
 @pytest.mark.parametrize("slots", POOLS)
@@ -128,3 +113,16 @@ def test_copies_and_threads_share_the_pool_in_turns(folder, resident):
     with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(read_in_turns, [model, other], [counts] * 2))
     assert all(same(got, want) for got in [*results, read_in_turns(model, counts)])
+
+
+def test_v41_with_a_sweep_and_a_long_trim(v41, short_sweeps):
+    def run(model, size):
+        cache, prompt = model.make_cache(), tokens(64)
+        logits = [model(prompt[:, at : at + size], cache) for at in range(0, 64, size)]
+        logits.append(model(tokens(1), cache))
+        caches.trim(cache, 30)
+        return mx.concatenate([*logits, model(tokens(1), cache)], axis=1)
+
+    model = load_model(v41, expert_cache_gb=3e-4)
+    assert model.streaming.nbytes < model.streaming.store.budget.needs.experts / 2
+    assert worst(run(model, 64), run(load_model(v41), 32)) < 1e-4

@@ -1,8 +1,12 @@
 """Small checkpoints whose experts are worth streaming, loaded both ways."""
 
+import json
+from pathlib import Path
+
 import mlx.core as mx
 import numpy as np
-from checkpoints import gguf_files, tiny
+from checkpoints import gguf_files, release_v41, tiny
+from small_model import worst
 
 import dsv4_mlx
 
@@ -20,6 +24,17 @@ LAYER_BYTES = EXPERTS * EXPERT_BYTES
 def release(folder, **changes):
     """Three layers, of which the first is hashed. A token uses two experts in each."""
     return tiny.make(folder, **SETTINGS | changes)
+
+
+def release_41(folder):
+    """The V4.1 golden's layers, with smaller heads and a short window."""
+    config = json.loads(
+        (Path(__file__).parents[1] / "goldens/v41/v41-text/config.json").read_text()
+    )
+    smaller = {"head_dim": 128, "num_attention_heads": 2, "index_n_heads": 2, "sliding_window": 24}
+    config["text_config"] |= smaller | {"hc_sinkhorn_iters": 2, "hidden_size": 128}
+    release_v41.write_checkpoint(config, 0, folder)
+    return folder
 
 
 def gguf(path, *types):
@@ -52,3 +67,10 @@ def read_in_turns(model, counts, batch=1):
     cache = model.make_cache()
     logits = [model(tokens(count, seed, batch), cache) for seed, count in enumerate(counts)]
     return np.array(mx.concatenate(logits, axis=1))
+
+
+def same(got, want):
+    """To the bit on the CPU. A GPU rounds compiled steps differently when they are cut up."""
+    if mx.default_device().type == mx.cpu:
+        return np.array_equal(got, want)
+    return worst(got, want) < 1e-4

@@ -37,7 +37,12 @@ class Needs(NamedTuple):
         return cls(listed.weights * 1e9 - experts, experts, experts / listed.layers, listed.width)
 
     def room_for_experts(self, capacity: float) -> float:
-        return capacity - self.dense - min(self.width * _WORKING_BYTES_PER_WIDTH, capacity / 4)
+        return capacity - self.dense - min(self._working, capacity / 4)
+
+    @property
+    def _working(self) -> float:
+        # The second bound is for toy models, whose scratch memory is not in step with their width.
+        return min(self.width * _WORKING_BYTES_PER_WIDTH, self.experts / 8)
 
     def fits(self, capacity: float) -> bool:
         return self.dense + self.experts <= capacity
@@ -49,7 +54,7 @@ class Needs(NamedTuple):
     def least(self) -> float:
         """The smallest capacity on which it runs, resident or streamed."""
         held = self.dense + self.layer
-        streamed = held + min(self.width * _WORKING_BYTES_PER_WIDTH, held / 3)
+        streamed = held + min(self._working, held / 3)
         return min(streamed, self.dense + self.experts)
 
 
@@ -137,7 +142,10 @@ def advice(needs: Needs, room: memory.Capacity) -> str:
         return f"It runs after `{room.command}`, which lasts until the next restart."
     for listed in CATALOGUE.values():
         if Needs.of_listed(listed).runs(room.nbytes):
-            return f"{listed.name} ({listed.about}) runs here, and `dsv4 models` lists others."
+            return (
+                f"{listed.name} runs here ({listed.about}; {listed.download} GB to download). "
+                "`dsv4 models` says which others do."
+            )
     return "No published checkpoint runs in so little. Only the demo model does."
 
 

@@ -25,7 +25,7 @@ class StreamedRunner(Runner):
     def __init__(self, policy: PrefillPolicy | None = None) -> None:
         super().__init__(policy)
         self._segments = Segments()
-        self._hash_tables: dict[int, np.ndarray] = {}
+        self.hash_tables: dict[int, np.ndarray] = {}
 
     def read(self, model: Any, tokens: mx.array, *rest: Any) -> Output:
         if model.training:
@@ -91,10 +91,10 @@ class StreamedRunner(Runner):
         hashed = [layer.ffn for layer in model.layers if layer.plan.hashed]
         ids = store.buffer.on_host(tokens) if hashed else None
         for ffn in hashed:
-            if ffn.layer not in self._hash_tables:
+            if ffn.layer not in self.hash_tables:
                 # It is only a hint, so a table that is edited later does no harm.
-                self._hash_tables[ffn.layer] = store.buffer.on_host(ffn.gate.tid2eid)
-            store.prefetch(ffn.layer, np.unique(self._hash_tables[ffn.layer][ids]))
+                self.hash_tables[ffn.layer] = store.buffer.on_host(ffn.gate.tid2eid)
+            store.prefetch(ffn.layer, np.unique(self.hash_tables[ffn.layer][ids]))
 
 
 def _dry(model: Any) -> bool:
