@@ -41,7 +41,7 @@ def shards(folder):
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
-        (cut, "changed or replaced"),
+        (cut, "cut short"),
         (overwrite, "changed or replaced"),
         (replace_keeping_its_date, "changed or replaced"),
         (os.unlink, "Reconnect the disk"),
@@ -90,8 +90,9 @@ def test_a_fault_in_the_middle_of_a_pass(folder, resident, short_sweeps, monkeyp
     assert streamed.same(model(tokens(4), cache), resident(tokens(4), resident.make_cache()))
 
 
-def test_a_session_keeps_its_conversation(folder, copy, resident, tmp_path):
-    prompt, session = [5, 6, 7], Session(streamed.load(copy, 2), None, draft=False)
+@pytest.mark.parametrize("draft", [False, True])
+def test_a_session_keeps_its_conversation(copy, resident, tmp_path, draft):
+    prompt, session = [5, 6, 7], Session(streamed.load(copy, 2), None, draft=draft)
     (want := Session(resident, None)).generate(prompt, max_tokens=6)
     pieces = session.stream(prompt, max_tokens=6)
     seen = prompt + next(pieces).tokens
@@ -101,6 +102,7 @@ def test_a_session_keeps_its_conversation(folder, copy, resident, tmp_path):
             seen += piece.tokens
     assert session.tokens == seen == want.tokens[: len(seen)]
     (tmp_path / "unplugged").rename(copy)
+    assert session.fork().tokens == seen
     session.generate(seen, max_tokens=9 - len(seen))
     assert session.tokens == want.tokens and session.stats.cached_tokens == len(seen) - 1
 

@@ -8,12 +8,15 @@ import mlx_lm
 import numpy as np
 import pytest
 import streamed
+from checkpoints import tiny
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from streamed import same, tokens
+from streamed import LAYER_BYTES, same, tokens
 
 import dsv4_mlx
-from dsv4_mlx import Error
+from dsv4_mlx import Error, Session
 from dsv4_mlx.cli import main
+from dsv4_mlx.engine.picker import Picker
+from dsv4_mlx.engine.sampler import Sampler
 from dsv4_mlx.streaming.model import Streaming
 
 
@@ -73,3 +76,66 @@ def test_what_cannot_work_is_refused_by_name(folder, tmp_path):
         linear_to_lora_layers(model, 1, lora)
     with pytest.raises(Error, match="Training needs the routed experts in memory"):
         model.train()(tokens(2))
+
+
+@pytest.mark.parametrize("draft", [False, "auto"])
+def test_a_session_reads_a_long_prompt_in_one_sweep(folder, resident, short_sweeps, draft):
+    prompt, reports = tokens(97)[0].tolist(), []
+    got, want = Session(streamed.load(folder, 20), None, draft=draft), Session(resident, None)
+    got.generate(prompt, max_tokens=0, progress=lambda done, total: reports.append(done))
+    assert reports == [0, 0, 32, 64, 97]
+    stats = got.stats
+    assert (stats.expert_misses, stats.expert_bytes_read) == (48, 3 * LAYER_BYTES)
+    assert stats.expert_wait_seconds > 0 and "0% of experts in memory, 1.3 MB read" in str(stats)
+    for session in (got, want):
+        session.generate(prompt, max_tokens=5)
+    assert got.tokens == want.tokens and got.stats.expert_hits > 0
+    assert bool(got.stats.drafted) == bool(draft) and "experts" not in str(want.stats)
+
+
+def test_the_server_s_scheduler_sweeps_too(folder, resident, short_sweeps):
+    def replies(model):
+        session, generations = Session(model, None, draft=False), []
+        scheduler = session._scheduler(2)
+        for count in (3, 140):
+            prompt = session._encode(tokens(count, count)[0].tolist(), {})
+            generations.append(session._generation(prompt, Picker(prompt.tokens, Sampler()), 3, ()))
+            scheduler.add(generations[-1])
+        while not all(each.finished for each in generations):
+            scheduler.step()
+        return [each.tokens for each in generations]
+
+    model, passes = streamed.load(folder, 20), []
+    with model.streaming.reporting(passes.append):
+        assert replies(model) == replies(resident)
+    assert passes == [0, 1 / 3, 2 / 3]
+
+
+def test_a_cache_folder_serves_any_pool_and_opening_it_reads_no_expert(folder, tmp_path):
+    Session(streamed.load(folder, 3), None, tmp_path / "kv").generate([5] * 40, max_tokens=0)
+    model = streamed.load(folder, 9)
+    session = Session(model, None, tmp_path / "kv")
+    assert not model.streaming.counters().bytes_read
+    session.generate([5] * 40, max_tokens=0)
+    assert session.stats.cached_tokens == 39
+
+
+def test_dspark_is_loaded_only_when_asked_for(tmp_path):
+    folder = streamed.release(tmp_path, **tiny.DSPARK, dspark_noise_token_id=9)
+    model, replies = streamed.load(folder, 12), []
+    for draft in ("auto", True):
+        (session := Session(model, None, draft=draft)).generate([5, 6, 7], max_tokens=5)
+        assert bool(session.stats.drafted) == (draft is True)
+        replies.append(session.tokens)
+    assert replies[0] == replies[1]
+
+
+def test_a_warm_up_reads_nothing_and_leaves_the_pool_alone(folder, short_sweeps, monkeypatch):
+    def warm_up(model, *_):
+        mx.eval([model(tokens(count), model.make_cache()) for count in (1, 70)])
+
+    monkeypatch.setattr("dsv4_mlx.engine.session.warm_up", warm_up)
+    session = Session(streamed.load(folder, 20), None)
+    session._warm_up()
+    store = session.model.streaming.store
+    assert not (store.counters.bytes_read or store.usage.scores.any() or store.rehearsing)

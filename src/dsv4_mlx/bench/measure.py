@@ -15,7 +15,7 @@ from ..errors import Error
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from ..models import Model
-from ..streaming.slots import Counters
+from ..streaming.slots import Counters, reads_of
 
 DECODE_STEPS = 64
 _CHUNK = 2048
@@ -50,8 +50,7 @@ class _Spent(NamedTuple):
 
     @classmethod
     def so_far(cls, model: Model) -> _Spent:
-        reads = model.streaming.counters() if model.streaming else Counters()
-        return cls(time.perf_counter(), reads)
+        return cls(time.perf_counter(), reads_of(model))
 
     def since(self, earlier: _Spent) -> _Spent:
         return _Spent(self.seconds - earlier.seconds, self.reads - earlier.reads)

@@ -15,6 +15,7 @@ from ..cache.images import keyed
 from ..cache.sequence import recomputed_by_trim, set_images
 from ..models import Model
 from ..models.drafter import Drafter
+from ..streaming.slots import Counters, reads_of
 from .logprobs import Logprob, Scores
 from .picker import Picker, magnitudes_of, require_sound
 from .prompts import Encoded
@@ -61,7 +62,7 @@ class Generation:
         """Whether its last piece has been made, or it has failed."""
         self.stats = Stats(len(self.tokens))
         self._started = self._first_piece = self._latest_piece = 0.0
-        self._first_count = 0
+        self._first_count, self._earlier_reads = 0, Counters()
 
     @property
     def unread(self) -> int:
@@ -83,7 +84,7 @@ class Generation:
             sequence.length - recomputed_by_trim(sequence.cache, 0) - had, 0
         )
         if not self._started:
-            self._started = time.perf_counter()
+            self._started, self._earlier_reads = time.perf_counter(), reads_of(self._model)
             self._model.prefetch(self._prompt.tokens[sequence.length :])
 
     def read_prompt(self, count: int) -> None:
@@ -137,6 +138,7 @@ class Generation:
     def _emit(self, piece: Piece) -> None:
         stats, now = self.stats, time.perf_counter()
         stats.generated_tokens += len(piece.tokens)
+        stats.count_reads(reads_of(self._model) - self._earlier_reads)
         if self._first_piece:
             later = stats.generated_tokens - self._first_count
             stats.decode_tps = later / (now - self._first_piece)

@@ -122,6 +122,9 @@ class Scheduler:
         """Read a slice, and hand it to the others whose prompts start in the same way."""
         sequence, planned = generation.sequence, self._reading[generation]
         count = CHUNK if len(self._held) == 1 else planned
+        if self._model.streaming:
+            # Even a short slice would read most of the experts from disk, so the others must wait.
+            count = self._model.streaming.prefill_tokens
         if sequence.history.deferred:
             # A shorter slice would first make V4.1's decoder catch up, which takes far longer.
             count = max(count, hidden_kept(self._model) + 1)

@@ -20,6 +20,7 @@ from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
 from ..progress import bar
+from ..streaming.model import Streaming
 from . import prompts
 from .constraint import Constraint
 from .decoding import DecodeLoop
@@ -189,12 +190,15 @@ class Session:
         """Go on from a file that `save` wrote. One that is damaged or another model's raises."""
         self._cancel()
         self._sequence = self._prefixes.load(path, replaces=self._sequence)
+        self._replying = None
 
     # The server builds on these four, in place of `stream`.
 
     def _warm_up(self, rows: int = 1) -> None:
         """Compile now what up to `rows` conversations at a time would otherwise wait for."""
-        warm_up(self.model, self._drafter, rows, self.tokenizer)
+        streaming = self.model.streaming
+        with streaming.rehearsal() if streaming else contextlib.nullcontext():
+            warm_up(self.model, self._drafter, rows, self.tokenizer)
 
     def _scheduler(self, most: int) -> Scheduler:
         """One for up to `most` generations at a time, which shares this session's caches."""
@@ -229,11 +233,12 @@ class Session:
         self, generation: Generation, progress: Progress | None
     ) -> Generator[Piece, None, None]:
         self._prefixes.insert(self._sequence)
+        self._replying = None
         sequence = self._sequence = self._prefixes.fetch(generation.prefix)
         generation.start_from(sequence)
         self.stats, self.logprobs = generation.stats, []
         try:
-            _read_prompt(generation, progress)
+            _read_prompt(self.model, generation, progress)
             self._replying = generation
             for _ in self._decode(generation):
                 # A step makes at most one piece, so the caller has seen all of `tokens`.
@@ -275,16 +280,22 @@ class Session:
         generation, self._replying = self._replying, None
         if sequence is not self._sequence:
             return  # Its logits were bad.
-        if generation:
-            generation.align(sequence)
-        sequence.wait()
+        try:
+            if generation:
+                generation.align(sequence)
+        except Error:
+            # A streamed model has lost its file. `tokens` stays whole, and the rest is read later.
+            self._replying = generation
+            raise
+        finally:
+            sequence.wait()
         if self._prefixes.is_current(sequence):
             self._prefixes.persist(sequence)
         else:
             self._sequence = self._prefixes.empty()
 
 
-def _read_prompt(generation: Generation, progress: Progress | None) -> None:
+def _read_prompt(model: Model, generation: Generation, progress: Progress | None) -> None:
     total = generation.unread + 1
     with contextlib.ExitStack() as stack:
         if progress is None:
@@ -292,15 +303,27 @@ def _read_prompt(generation: Generation, progress: Progress | None) -> None:
             progress = lambda done, _: shown.update(done - shown.n)  # noqa: E731
         while generation.unread:
             progress(total - 1 - generation.unread, total)
-            generation.read_prompt(CHUNK)
+            if model.streaming:
+                _sweep(model.streaming, generation, progress, total)
+            else:
+                generation.read_prompt(CHUNK)
         generation.finish_prompt()
         progress(total, total)
+
+
+def _sweep(streaming: Streaming, generation: Generation, progress: Progress, total: int) -> None:
+    """A streamed model takes many chunks through one layer at a time, and reports by the layer."""
+    done, count = total - 1 - generation.unread, min(generation.unread, streaming.prefill_tokens)
+    with streaming.reporting(lambda share: progress(done + int(share * count), total)):
+        generation.read_prompt(count)
 
 
 def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
     if draft is False or draft is None:
         return None
     if draft == "auto":
+        if model.streaming and not model.mtp:
+            return None  # Its gigabytes are better spent on experts.
         try:
             return drafters.own(model)
         except (Error, OSError) as error:

@@ -66,7 +66,7 @@ class StreamedMoE(MoE):
             return x, None
         if isinstance(step.backend, DryRun):
             return self.on_pool(x, chosen, weights, step)
-        if SWEEPING in step.shared or step.tokens.size >= WHOLE_FROM:
+        if (SWEEPING in step.shared or step.tokens.size >= WHOLE_FROM) and not store.rehearsing:
             # Attention and the router run while the last reads come in.
             mx.async_eval(chosen)
             stacks = self.stages.whole(self.layer, chosen)

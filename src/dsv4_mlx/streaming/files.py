@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -30,33 +31,36 @@ class File:
     def __init__(self, path: Path, tensors: list[Tensor]) -> None:
         self.path = path.absolute()
         self._sampled = tensors[:: -(-len(tensors) // _SAMPLES)]
-        self._descriptor = -1
+        self._descriptor, self._end = -1, max(tensor.offset + tensor.nbytes for tensor in tensors)
         # The identity is its size, when it was last written, and a digest of some of its experts.
         self.identity, self._seen = self._open()
 
-    def read_into(self, into: np.ndarray, offset: int, needed: int | None = None) -> None:
-        """Fill `into`, or at least its first `needed` bytes.
+    def read_into(self, into: np.ndarray, offset: int) -> None:
+        """Any thread may call this and `read`. Trust the bytes only after a later `check`."""
+        if sys.platform == "darwin":
+            self._fill(into, offset, len(into))
+        else:
+            np.copyto(into, self.read(offset, len(into)))
 
-        Any thread may call this and `read`. Trust the bytes only after a later `check`.
-        """
+    def read(self, offset: int, count: int) -> np.ndarray:
+        """Those bytes, in memory that the calling thread's next read uses again."""
+        # Whole pages into whole pages: Linux allows no other uncached read, and macOS is faster so.
+        skipped = offset % _PAGE
+        size = -(-(skipped + count) // _PAGE) * _PAGE
+        if len(getattr(_local, "pages", ())) < size:
+            _local.pages = np.frombuffer(mmap.mmap(-1, size + _PAGE), np.uint8)
+        self._fill(_local.pages[:size], offset - skipped, skipped + count)
+        return _local.pages[skipped : skipped + count]
+
+    def _fill(self, into: np.ndarray, offset: int, needed: int) -> None:
         done = 0
         try:
-            while done < (len(into) if needed is None else needed):
+            while done < needed:
                 if not (count := os.preadv(self._descriptor, [into[done:].data], offset + done)):
                     raise self._changed("has been cut short")
                 done += count
         except OSError as error:
             raise self._unreadable(error) from None
-
-    def read(self, offset: int, count: int) -> np.ndarray:
-        """Those bytes, in memory that the calling thread's next read uses again."""
-        # Whole pages into whole pages, which is what lets macOS bypass its page cache.
-        skipped = offset % _PAGE
-        size = -(-(skipped + count) // _PAGE) * _PAGE
-        if len(getattr(_local, "pages", ())) < size:
-            _local.pages = np.frombuffer(mmap.mmap(-1, size + _PAGE), np.uint8)
-        self.read_into(_local.pages[:size], offset - skipped, skipped + count)
-        return _local.pages[skipped : skipped + count]
 
     def check(self) -> None:
         """Raise unless it is as it was at first. A disk that is back is opened again."""
@@ -82,13 +86,15 @@ class File:
                 # Under the same number, since other threads may be reading.
                 os.dup2(descriptor, self._descriptor, inheritable=False)
                 os.close(descriptor)
-            read_uncached(self._descriptor)
+            bypass_page_cache(self._descriptor)
             status, digest = os.fstat(self._descriptor), xxhash.xxh3_128()
-            for tensor in self._sampled:
-                middle, count = tensor.nbytes // 2, min(_SAMPLE_BYTES, tensor.nbytes // 2)
-                digest.update(os.pread(self._descriptor, count, tensor.offset + middle))
         except OSError as error:
             raise self._unreadable(error) from None
+        if status.st_size < self._end:
+            raise self._changed("has been cut short")
+        for tensor in self._sampled:
+            middle, count = tensor.nbytes // 2, min(_SAMPLE_BYTES, -(-tensor.nbytes // 2))
+            digest.update(self.read(tensor.offset + middle, count).data)
         return (status.st_size, status.st_mtime_ns, digest.hexdigest()), _stamp(status)
 
     def forget(self, offset: int = 0, count: int = 0) -> None:
@@ -123,10 +129,10 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def read_uncached(descriptor: int) -> None:
-    """On Linux, where that would take aligned reads, it only turns read-ahead off."""
+def bypass_page_cache(descriptor: int) -> None:
+    """The pool is the cache. A second copy would cost time, and squeeze other programs."""
     if sys.platform == "darwin":
-        # The pool is the cache. A second copy in the page cache would only squeeze other programs.
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
     else:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        with contextlib.suppress(OSError):  # Some file systems have no such mode.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)

@@ -58,7 +58,7 @@ class Streaming:
             self._abandon_unfinished()
             self._unfinished = True
             try:
-                self.store.usage.age(tokens)
+                self.store.usage.age(0 if self.store.rehearsing else tokens)
                 yield
                 self.stages.close()
                 self.store.finish_reads()
@@ -68,12 +68,24 @@ class Streaming:
 
     @contextmanager
     def reporting(self, progress: Callable[[float], object]) -> Iterator[None]:
-        """Have this thread's sweeps say, after each layer, what share of their work is done."""
+        """Have this thread's sweeps say, before each layer, what share of their work is done."""
         self._local.progress = progress
         try:
             yield
         finally:
             self._local.progress = None
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For a warm-up. Passes launch their kernels on whatever the slots hold, so their results
+        are meaningless, but they read nothing and leave the pool as it was.
+        """
+        with self._lock:
+            try:
+                self.store.rehearsing = True
+                yield
+            finally:
+                self.store.rehearsing = False
 
     def report(self, share: float) -> None:
         if progress := getattr(self._local, "progress", None):

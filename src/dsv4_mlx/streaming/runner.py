@@ -71,7 +71,7 @@ class StreamedRunner(Runner):
             and not (hooks.editors or hidden_layers)
             and all(pairs <= pool.count for pool in store.pools)
         )
-        if tokens.size < WHOLE_FROM and not _dry(model):
+        if tokens.size < WHOLE_FROM and not (_dry(model) or store.rehearsing):
             model.streaming.stages.close()
             self._prefetch(model, tokens)
         if deferring or not (sweeps or compiles):

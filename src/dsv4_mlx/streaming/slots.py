@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..formats.matrix import Matrix
+from ..models import Model
 from ..progress import amount
 from .buffers import Buffer
 from .jobs import Batch, Job
@@ -35,6 +36,11 @@ class Counters:
             f"{self.hits / max(self.hits + self.misses, 1):.0%} of experts in memory, "
             f"{amount(self.bytes_read)} read, {self.wait_seconds:.1f} s waited"
         )
+
+
+def reads_of(model: Model) -> Counters:
+    """Since it was loaded. A resident model has none."""
+    return model.streaming.counters() if model.streaming else Counters()
 
 
 class Slots:

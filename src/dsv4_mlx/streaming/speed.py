@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import random
 import time
@@ -14,7 +15,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..checkpoint.tensors import Tensor
-from .files import File, open_files, read_uncached
+from ..errors import Error
+from .files import File, bypass_page_cache, open_files
 from .jobs import READERS, Batch
 from .sources import PIECE_BYTES
 
@@ -81,15 +83,16 @@ def empty_disk_speed(folder: Path) -> float | None:
     None if no such file can be written there.
     """
     folder = next(each for each in (folder, *folder.parents) if each.exists())
-    piece, size = os.urandom(PIECE_BYTES), _TRIAL_PIECES // 2 * PIECE_BYTES
+    piece, size = mmap.mmap(-1, PIECE_BYTES), _TRIAL_PIECES // 2 * PIECE_BYTES
+    piece.write(os.urandom(PIECE_BYTES))  # In whole pages, as an uncached write must be.
     try:
         with NamedTemporaryFile(dir=folder, prefix=".dsv4-", buffering=0) as file:
-            read_uncached(file.fileno())
+            bypass_page_cache(file.fileno())
             for _ in range(size // PIECE_BYTES):
                 file.write(piece)
             os.fsync(file.fileno())
             return disk_speed(folder, [Tensor("", "U8", (size,), size, Path(file.name).name)])
-    except OSError:
+    except (OSError, Error):
         return None
 
 

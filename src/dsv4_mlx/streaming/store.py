@@ -48,6 +48,8 @@ class ExpertStore:
         self._loads: dict[int, Load] = {}
         """By layer: the reads that are under way."""
         self._launched: list[Any] = []
+        self.rehearsing = False
+        """See `Streaming.rehearsal`."""
         self.compiled: weakref.WeakSet[Any] = weakref.WeakSet()
         """Whatever holds graphs that have the pools as constants. Each has a `drop` method."""
 
@@ -89,6 +91,8 @@ class ExpertStore:
 
     def note(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """Count a routing `[..., used]` towards what is kept, and give the experts in it."""
+        if self.rehearsing:
+            return np.zeros(0, int)
         count = self.layers[layer].count
         if chosen.min() < 0 or chosen.max() >= count:
             raise Error(

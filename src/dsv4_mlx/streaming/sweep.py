@@ -34,6 +34,7 @@ def sweep(
     steps = [_step(model, tokens[:, at : at + size], at, update, hooks) for at in starts]
     carries: list[Any] = [None] * len(steps)
     for index, entry in enumerate(work):
+        model.streaming.report(index / len(work))
         for number, step in enumerate(steps):
             step.hidden_layers = hidden_layers
             span = range(index, index + 1)
@@ -43,7 +44,6 @@ def sweep(
         places = {(mark.row, mark.position): mark for mark in update.marks}
         entry.marked = {(places[at[:2]], name): part for (at, name), part in entry.marked.items()}
         mx.clear_cache()
-        model.streaming.report((index + 1) / len(work))
     # The head stays lazy, since a prompt's logits are seldom wanted. It reads no slot.
     outputs = [
         model.forward(step, work, carry, range(0)).output()
