@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+import streamed
 from session_tools import reply_to
 from small_model import References, small_model, small_model_41, some_tokens
 
@@ -109,6 +110,17 @@ def test_a_checkpoint_s_own_head_drafts_in_a_batch():
     assert run(session._scheduler(3), {0: made}) >= 2
     assert [said(each) for each in made] == [alone(model, prompt, 6) for prompt in prompts]
     assert all(each.stats.drafted for each in made)
+
+
+def test_a_batch_over_streamed_experts_says_what_the_resident_model_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder, prompts = streamed.release(tmp_path), [some_tokens(5 + n, n) for n in range(3)]
+    session = Session(streamed.load(folder, slots=12), None, draft=False)
+    made = [generation_of(session, p, 4, temp=1.0, seed=n) for n, p in enumerate(prompts)]
+    assert run(session._scheduler(3), {0: made}) >= 2
+    resident = streamed.load_model(folder)
+    want = [alone(resident, p, 4, temp=1.0, seed=n) for n, p in enumerate(prompts)]
+    assert [said(each) for each in made] == want
 
 
 def test_a_prefix_that_three_bring_at_once_is_read_once(tmp_path):

@@ -19,8 +19,9 @@ from scripted import (
     settings,
 )
 
-from dsv4_mlx.serve.answers import Answer
-from dsv4_mlx.serve.worker import Output
+from dsv4_mlx.serve.answers import answers
+from dsv4_mlx.serve.own_replies import OwnReplies
+from dsv4_mlx.serve.work import Output
 from dsv4_mlx.text.releases import DSML, END_THINK, PREVIEW, V41
 
 CALL = call_text()
@@ -48,7 +49,7 @@ def splits(text):
 def sent(path, tokens, finish="stop", size=1, **more):
     """The body of the reply, when the model gives `size` tokens at a time."""
     body = request_for(path, **{"tools": True} | more)
-    answer, text = Answer(APIS[path], body, demo_tokenizer(), settings()), ""
+    (answer,), text = answers(APIS[path], OwnReplies(), body, demo_tokenizer(), settings()), ""
     for at in range(0, len(tokens) or 1, size):
         reason = finish if at + size >= len(tokens) else None
         if not answer.finished:

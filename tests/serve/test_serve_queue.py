@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import random
 import re
@@ -52,7 +53,7 @@ def test_keep_alives_during_a_long_prefill(path, stream):
 def test_the_queue_is_bounded_and_a_hang_up_leaves_it():
     session = ScriptedSession("Yes.")
     session.prefilled.clear()
-    with running(session, max_queue=2, thinking=False) as server:
+    with running(session, max_queue=2, max_concurrency=1, thinking=False) as server:
         held = []
         for waiting in range(3):
             held.append(server.open(CHAT, request_for(CHAT)))
@@ -78,6 +79,29 @@ def test_a_hang_up_cancels_the_work(during, stream):
         connection.close()
         wait_until(lambda: session.closed and idle(server), seconds=10)
     assert session.stats.generated_tokens < 1000
+
+
+def test_a_request_with_many_prompts_takes_turns_with_the_others():
+    order = []
+    session = ScriptedSession(lambda text: order.append(text[-1]) or "Yes.")
+    session.prefilled.clear()
+    with running(session, max_concurrency=1, max_queue=2) as server:
+        many = server.open(COMPLETIONS, {"prompt": list("abcd")})
+        wait_until(lambda: session.calls)
+        one = server.open(COMPLETIONS, {"prompt": "z"})
+        wait_until(lambda: server.worker.load()["waiting"] == 2)
+        session.prefilled.set()
+        assert [each.getresponse().status for each in (many, one)] == [200, 200]
+    assert "".join(order) == "abzcd"
+
+
+def test_a_short_request_does_not_wait_for_a_long_reply():
+    session = ScriptedSession(lambda text: "Yes." if "short" in text else itertools.repeat(99))
+    with running(session, thinking=False, context=10**9, max_tokens=10**8) as server:
+        long = server.open(CHAT, request_for(CHAT, stream=True)).getresponse()
+        assert text_of(CHAT, server.ask(CHAT, request_for(CHAT, "short"))[1]) == "Yes."
+        assert server.worker.load() == {"running": 1, "waiting": 0}
+        long.close()
 
 
 def test_a_fault_in_one_request_spares_the_next():

@@ -1,7 +1,10 @@
 """What the server refuses, and that it says why."""
 
+import argparse
+import http.client
 import json
 import socket
+from contextlib import ExitStack
 
 import pytest
 from scripted import (
@@ -14,8 +17,11 @@ from scripted import (
     request_for,
     running,
     text_of,
+    wait_until,
 )
 
+from dsv4_mlx.cli import serve
+from dsv4_mlx.serve import app, connections
 from dsv4_mlx.serve.settings import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
 from dsv4_mlx.text import releases
 
@@ -53,6 +59,71 @@ def test_web_pages_are_kept_out(server, headers):
 @pytest.mark.parametrize("host", ["localhost", "LOCALHOST:8080", "127.0.0.1:1", "[::1]:8080"])
 def test_loopback_has_several_names(server, host):
     assert server.ask("/health", None, {"Host": host})[0] == 200
+
+
+def test_a_named_page_is_admitted_and_still_needs_the_key():
+    page = "http://localhost:3000"
+    with running(ScriptedSession("Yes."), origins=(page,), api_key="sesame") as server:
+
+        def call(method, origin, **headers):
+            connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+            headers |= {"Origin": origin, "Sec-Fetch-Site": "same-site"}
+            connection.request(method, "/v1/models", headers=headers)
+            response = connection.getresponse()
+            return response.status, response.getheader("access-control-allow-origin")
+
+        asking = {
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "authorization",
+        }
+        key = {"Authorization": "Bearer sesame"}
+        assert call("OPTIONS", page, **asking) == call("GET", page, **key) == (200, page)
+        assert call("GET", page) == (401, page)
+        assert call("GET", page, Host="rebound.example", **key)[0] == 403
+        assert call("OPTIONS", f"{page}1", **asking) == (400, None)
+        assert call("GET", f"{page}1", **key) == (403, None)
+
+
+def test_an_origin_is_written_as_a_browser_sends_it(capsys):
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    flags = ["--allow-origin", "HTTPS://Chat.example:443/ui", "--allow-origin", "app://notes"]
+    assert parser.parse_args(flags).allow_origin == ["https://chat.example", "app://notes"]
+    for everyone in ("*", "null", "localhost:3000"):
+        with pytest.raises(SystemExit):
+            parser.parse_args(["--allow-origin", everyone])
+        assert "not a page's origin" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /health HT"])
+def test_a_connection_without_a_request_is_closed(sent):
+    session = ScriptedSession("Yes.")
+    session.prefilled.clear()
+    with running(session, header_timeout=0.5, thinking=False) as server:
+        served = server.open(CHAT, request_for(CHAT))
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as silent:
+            silent.sendall(sent)
+            assert silent.recv(1) == b""
+        session.prefilled.set()
+        assert served.getresponse().status == 200
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"]
+)
+def test_silent_connections_shut_nobody_out(sent, monkeypatch):
+    for module in (app, connections):
+        monkeypatch.setattr(module, "MAX_CONNECTIONS", 20)
+    session = ScriptedSession("Yes.")
+    session.prefilled.clear()
+    with running(session, thinking=False) as server, ExitStack() as stack:
+        served = server.open(CHAT, request_for(CHAT))
+        wait_until(lambda: session.calls)
+        for _ in range(30):
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(sent)
+        wait_until(lambda: server.open("/health").getresponse().status == 200, seconds=5)
+        session.prefilled.set()
+        assert served.getresponse().status == 200
 
 
 def test_the_api_key():
@@ -110,15 +181,20 @@ def test_a_prompt_past_the_context(server, path, words):
     ("path", "fields", "named"),
     [
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
-        (CHAT, {"n": 2}, "n = 2"),
-        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"n": 129}, "n must be"),
+        (CHAT, {"logit_bias": {"5": 101}}, "logit_bias.5"),
+        (CHAT, {"logit_bias": {"-1": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"prediction": {}}, "prediction"),
-        (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "text.format"),
+        (RESPONSES, {"text": {"format": {"type": "grammar"}}}, "text.format"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
         (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-        (COMPLETIONS, {"echo": True}, "echo"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (COMPLETIONS, {"prompt": ["a", []]}, "prompt[1]"),
+        (COMPLETIONS, {"prompt": ["a"] * 513, "n": 2}, "1024"),
         (COMPLETIONS, {"prompt": [10**6]}, "token ids"),
     ],
     ids=str,

@@ -5,9 +5,9 @@ import json
 from scripted import CHAT, MESSAGES, RESPONSES, demo_tokenizer, ids_of, settings
 
 from dsv4_mlx.serve import conversations
-from dsv4_mlx.serve.answers import Answer
+from dsv4_mlx.serve.answers import answers
 from dsv4_mlx.serve.own_replies import OwnReplies
-from dsv4_mlx.serve.worker import Output
+from dsv4_mlx.serve.work import Output
 from dsv4_mlx.text.releases import EOS
 
 APIS = {
@@ -63,7 +63,7 @@ class Dialogue:
         """The server's side of a request that has `more` after the history."""
         key = "input" if self.path == RESPONSES else "messages"
         body = json.loads(json.dumps({key: [*self.history, *more], **self.fields, **fields}))
-        return Answer(APIS[self.path], body, demo_tokenizer(), self.settings, self.own_replies)
+        return answers(APIS[self.path], self.own_replies, body, demo_tokenizer(), self.settings)[0]
 
     def prompt(self, *more, **fields):
         return demo_tokenizer().decode(self.answer(*more, **fields).work.prompt)

@@ -10,8 +10,13 @@ from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
+import mlx.core as mx
+import numpy as np
+
 import dsv4_mlx
 from dsv4_mlx.backend import Backend
+from dsv4_mlx.engine.generation import Generation
+from dsv4_mlx.engine.prompts import Encoded
 from dsv4_mlx.engine.reply import Reply
 from dsv4_mlx.engine.stats import Stats
 from dsv4_mlx.serve.app import bind, serving
@@ -105,8 +110,24 @@ class ScriptedSession:
         self.prefilled.set()
         self.model = SimpleNamespace(backend=Backend())
 
-    def _warm_up(self):
+    def _warm_up(self, rows=1):
         """It has no kernels to prepare."""
+
+    def _scheduler(self, most):
+        return ScriptedScheduler(self, most)
+
+    def _encode(self, prompt, chat):
+        return Encoded(np.array(encode_chat(self.tokenizer, prompt, **chat) if chat else prompt))
+
+    def _generation(self, prompt, picker, max_tokens, stop, score_prompt):
+        return Generation(None, None, prompt, picker, Reply(self.tokenizer, stop, max_tokens))
+
+    def reply_to(self, prompt):
+        self.prompt = prompt
+        tokens = self.script(self.prompt_text)
+        return chain(
+            ids_of(tokens) if isinstance(tokens, str) else tokens, [self.tokenizer.eos_token_id]
+        )
 
     @property
     def prompt_text(self):
@@ -123,10 +144,8 @@ class ScriptedSession:
                 progress(0, len(prompt))
                 if self.prefilled.wait(0.005):
                     break
-            tokens = self.script(self.prompt_text)
-            tokens = ids_of(tokens) if isinstance(tokens, str) else tokens
             reply = Reply(self.tokenizer, stop, max_tokens)
-            for token in chain(tokens, [self.tokenizer.eos_token_id]):
+            for token in self.reply_to(prompt):
                 if self.pause:
                     time.sleep(self.pause)
                 self.stats.generated_tokens += 1
@@ -135,6 +154,56 @@ class ScriptedSession:
                     break
         finally:
             self.closed += 1
+
+
+class ScriptedScheduler:
+    """Where a constraint forbids the script's token, it takes the last that is allowed, and asks
+    the script how to go on from there."""
+
+    def __init__(self, session, most):
+        self.session, self.most, self.replies = session, most, {}
+
+    def has_room(self, longest):
+        return len(self.replies) < self.most
+
+    def add(self, generation):
+        session = self.session
+        generation._started, generation.stats.cached_tokens = time.perf_counter(), session.cached
+        self.replies[generation], session.stats = None, generation.stats
+        session.calls += 1
+
+    def cancel(self, generation):
+        generation.finished = True
+        del self.replies[generation]
+        self.session.closed += 1
+
+    def close(self):
+        for generation in list(self.replies):
+            self.cancel(generation)
+
+    def step(self):
+        if not self.session.prefilled.wait(0.005):
+            return
+        time.sleep(self.session.pause)
+        for generation in list(self.replies):
+            try:
+                generation.add([self._next_token(generation)], [])
+            except Exception as error:
+                generation.fail(error)
+            if generation.finished:
+                self.cancel(generation)
+
+    def _next_token(self, generation):
+        picker, ids = generation.picker, mx.arange(len(self.session.tokenizer))
+        if self.replies[generation] is None:
+            self.replies[generation] = self.session.reply_to(list(generation.tokens))
+        token = wanted = next(self.replies[generation])
+        if picker.stepwise:
+            token = picker.adjust((ids / ids.size + (ids == wanted))[None]).argmax().item()
+        if token != wanted:
+            self.replies[generation] = None
+        picker.accept(token)
+        return token
 
 
 def settings(**changes):

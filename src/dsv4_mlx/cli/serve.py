@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
@@ -19,6 +20,7 @@ from .options import add_model_options, add_sampling_options, number
 from .sessions import add_session_options, session_from
 
 _KEY_VARIABLE = "DSV4_API_KEY"
+_ORIGIN = re.compile(r"(([a-z][a-z0-9+.-]*)://[a-z0-9_.:\[\]-]+)(/.*)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=number(int, 0, 65535), default=8080, help="0 for any")
     parser.add_argument("--api-key", help=f"require this key (default: ${_KEY_VARIABLE}, or none)")
+    parser.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="URL",
+        help="admit this web page, such as http://localhost:3000; may be repeated",
+    )
+    parser.add_argument(
+        "--max-concurrency",
+        type=number(int, 1, 64),
+        default=8,
+        help="replies that are generated at once (default: 8)",
+    )
     parser.add_argument(
         "--max-queue", type=number(int, 0), default=32, help="requests that may wait (default: 32)"
     )
@@ -37,8 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_session_options(parser)
 
 
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    if not (match := _ORIGIN.fullmatch(text.lower())):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a page's origin. Name one, as in http://localhost:3000"
+        )
+    return match[1].removesuffix({"http": ":80", "https": ":443"}.get(match[2], ""))
+
+
 def run(args: argparse.Namespace) -> None:
-    if not all(map(find_spec, ("starlette", "uvicorn"))):
+    if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise Error("The server needs an extra. Run: pip install 'dsv4-mlx[serve]'")
     from ..serve.app import bind, serving
     from ..serve.guard import is_loopback
@@ -53,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
             warnings.warn(f"Anyone who reaches {host} can call. Set {_KEY_VARIABLE}.", stacklevel=1)
         session = session_from(args)
         chat = chat_options(args, session.tokenizer)
-        session._warm_up()
+        session._warm_up(args.max_concurrency)
         longest = session.model.config.max_position_embeddings
         settings = Settings(
             name=PurePath(args.model or "dsv4-demo").name or "dsv4",
@@ -64,6 +89,8 @@ def run(args: argparse.Namespace) -> None:
             thinking=chat["enable_thinking"],
             effort=chat["reasoning_effort"],
             api_key=key,
+            origins=tuple(args.allow_origin),
+            max_concurrency=args.max_concurrency,
             max_queue=args.max_queue,
         )
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")

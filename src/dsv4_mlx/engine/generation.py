@@ -72,7 +72,7 @@ class Generation:
     @property
     def seconds(self) -> tuple[float, float]:
         """From its start to its first piece, and from there to its latest."""
-        return self._first_piece - self._started, self._latest_piece - self._first_piece
+        return max(self._first_piece - self._started, 0.0), self._latest_piece - self._first_piece
 
     def start_from(self, sequence: CachedSequence) -> None:
         """Go on from a sequence that has read some of `prefix`."""

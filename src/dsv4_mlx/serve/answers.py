@@ -3,45 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
+from ..engine.logprobs import Logprob
 from ..text import chat
 from ..text.arguments import Schema
 from ..text.decoding import Decoder
+from ..text.releases import END_THINK
 from ..text.replies import Part, Reasoning, ReplyParser, ToolCall
 from ..text.stops import StopStrings
-from .conversations import Api, prepare
+from .conversations import Api, Prepared, prepare
 from .exchange import Exchange
+from .logprobs import Spelling
 from .own_replies import OwnReplies, call_id
-from .prompts import stops_of
+from .prompts import stops_of, variations
 from .readers.tools import Tool
 from .refusal import Refusal
 from .settings import Settings
-from .worker import Output
-from .writers.base import Call, Ending, Kind, Usage
+from .work import Output
+from .writers.base import Call, Ending, Kind
+from .writers.choices import Choices, Usage
+
+
+def answers(
+    api: Api, own_replies: OwnReplies, body: dict[str, Any], tokenizer: Any, settings: Settings
+) -> list[Exchange]:
+    """One for each choice that the request asks for."""
+    prepared = prepare(api, body, tokenizer, settings, own_replies)
+    choices = Choices(count := int(body.get("n", 1)))
+    spelling = None if prepared.work.logprobs is None else Spelling(tokenizer)
+    return [
+        Answer(replace(prepared, work=work), tokenizer, settings, own_replies, choices, spelling)
+        for work in variations(prepared.work, count)
+    ]
 
 
 class Answer(Exchange):
     def __init__(
         self,
-        api: Api,
-        body: dict[str, Any],
+        prepared: Prepared,
         tokenizer: Any,
         settings: Settings,
-        own_replies: OwnReplies | None = None,
+        own_replies: OwnReplies,
+        choices: Choices,
+        spelling: Spelling | None,
     ) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
-        self._own_replies = own_replies or OwnReplies()
-        prepared = self._prepared = prepare(api, body, tokenizer, settings, self._own_replies)
+        body = prepared.body
         super().__init__(prepared.work, body.get("stream", False))
+        self._prepared, self._tokenizer, self._settings = prepared, tokenizer, settings
+        self._own_replies, self._spelling = own_replies, spelling
         self._usage = Usage(self.work.size)
         # Claude Code drops the reasoning of replies that name another model than it asked for.
         model = body.get("model") or settings.name
-        self._writer = api.writer(body, model, prepared.thinking, self._usage)
+        self._writer = prepared.api.writer(body, model, prepared.thinking, self._usage, choices)
         self._decoder, self._stops = Decoder(tokenizer), StopStrings(stops_of(body))
         self._parser = ReplyParser(
             [tool.schema for tool in prepared.tools.offered],
-            thinking=prepared.in_reasoning,
+            thinking=self.work.in_reasoning,
             single=prepared.single_call,
         )
         self._parser.feed(prepared.opened)
@@ -53,14 +73,16 @@ class Answer(Exchange):
 
     def push(self, output: Output) -> str:
         usage, parser = self._usage, self._parser
-        usage.prompt, usage.cached = output.prompt_tokens, output.cached_tokens
+        usage.follow(output)
         self._writer.start()
         # Token by token, so that usage ends at a stop string even with speculative decoding.
-        for token in output.tokens:
+        for token, score in zip_longest(output.tokens, output.logprobs):
             if not (parser.done or self._stops.found):
                 self._tokens.append(token)
                 usage.generated += 1
                 usage.reasoning += parser.in_reasoning
+                if score:
+                    self._score(score)
                 self._write(parser.feed(self._decoder.decode([token])))
         if output.finish_reason or parser.done or self._stops.found:
             self._finish(output.finish_reason == "length" and not parser.done)
@@ -73,6 +95,14 @@ class Answer(Exchange):
     def failure(self, refusal: Refusal) -> str:
         self._writer.fail(refusal)
         return self._writer.take()
+
+    def _score(self, score: Logprob) -> None:
+        """The tokens that end the reasoning and the reply have no text, and so no entry."""
+        assert self._spelling is not None
+        ends = self._tokenizer.backend_tokenizer.token_to_id(END_THINK)
+        if score.token != ends and score.token not in self._tokenizer.eos_token_ids:
+            kind: Kind = "reasoning" if self._parser.in_reasoning else "text"
+            self._writer.score(kind, self._spelling.entry(score))
 
     def _write(self, parts: Iterable[Part]) -> None:
         for part in parts:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.applications import Starlette
@@ -21,16 +21,17 @@ from starlette.routing import Route
 
 from ..errors import Error
 from . import completions
-from .answers import Answer
+from .answers import answers
+from .connections import Connection
 from .conversations import CHAT, MESSAGES, RESPONSES, Api
 from .exchange import Exchange, Reply
-from .guard import Guard, is_loopback, parse_body, read_body
+from .guard import guarded, is_loopback, parse_body, read_body
 from .own_replies import OwnReplies
 from .refusal import Refusal
 from .settings import MAX_CONNECTIONS, Settings
 from .worker import Worker
 
-Prepare = Callable[[dict[str, Any], Any, Settings], Exchange]
+Prepare = Callable[[dict[str, Any], Any, Settings], list[Exchange]]
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -56,12 +57,13 @@ def bind(host: str, port: int) -> socket.socket:
 @contextmanager
 def serving(bound: socket.socket, session: Any, settings: Settings) -> Iterator[Worker]:
     """Answer HTTP in the background. Replies are made by whichever thread runs the worker."""
-    worker = Worker(session, settings.max_queue)
+    worker = Worker(session, settings)
     # Two at a time bounds the memory of parsing, and one huge prompt does not hold up the rest.
     with ThreadPoolExecutor(2, "dsv4-prepare") as pool:
         app = _app(worker, pool, session.tokenizer, settings)
         config = uvicorn.Config(
-            Guard(app, is_loopback(bound.getsockname()[0]), settings.api_key),
+            guarded(app, is_loopback(bound.getsockname()[0]), settings),
+            http=cast(Any, partial(Connection, timeout=settings.header_timeout)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -86,12 +88,12 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
     started, own_replies = int(time.time()), OwnReplies()
 
     def answer(api: Api) -> Prepare:
-        return partial(Answer, api, own_replies=own_replies)
+        return partial(answers, api, own_replies)
 
-    async def read(request: Request, prepare: Prepare) -> Exchange:
+    async def read(request: Request, prepare: Prepare) -> list[Exchange]:
         data = await read_body(request, settings.upload_timeout)
 
-        def run() -> Exchange:
+        def run() -> list[Exchange]:
             body = {name: value for name, value in parse_body(data).items() if value is not None}
             return prepare(body, tokenizer, settings)
 
@@ -104,7 +106,7 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
         return endpoint
 
     async def count_tokens(request: Request) -> Response:
-        exchange = await read(request, answer(MESSAGES))
+        (exchange,) = await read(request, answer(MESSAGES))
         return JSONResponse({"input_tokens": exchange.work.size})
 
     async def models(request: Request) -> Response:
@@ -125,6 +127,9 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
         status, code = ("stopping", 503) if worker.stopping else ("ok", 200)
         return JSONResponse({"status": status, **worker.load()}, code)
 
+    async def metrics(request: Request) -> Response:
+        return worker.metrics.response()
+
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             paths = ", ".join(route.path for route in routes)
@@ -144,6 +149,7 @@ def _app(worker: Worker, pool: ThreadPoolExecutor, tokenizer: Any, settings: Set
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
+        Route("/metrics", metrics),
     ]
     handlers: dict[Any, Any] = dict.fromkeys((Error, HTTPException, ClientDisconnect), refuse)
     return Starlette(routes=routes, exception_handlers=handlers | {Exception: fail})

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..text import chat
 from ..text.arguments import schemas_of
 from ..text.messages import INTERRUPTED
-from ..text.releases import DSML, END_THINK, Release
+from ..text.releases import Release
 from . import fields
+from .formats import grammar_for, read_format
 from .own_replies import OwnReplies
 from .prompts import require_fit, work_for
 from .readers.chat import read as read_chat
@@ -21,7 +22,7 @@ from .readers.responses import read as read_responses
 from .readers.tools import Toolbox
 from .refusal import Refusal
 from .settings import IMAGE_TOKENS, Settings
-from .worker import Budget, Chat, Work
+from .work import Chat, Work
 from .writers.base import Writer
 from .writers.chat import ChatWriter
 from .writers.messages import MessagesWriter
@@ -42,11 +43,11 @@ MESSAGES = Api(fields.MESSAGES, read_messages, MessagesWriter)
 
 @dataclass(frozen=True)
 class Prepared:
+    api: Api
+    body: dict[str, Any]
     work: Work
     tools: Toolbox
     thinking: bool
-    in_reasoning: bool
-    """Whether the model's first token is reasoning. In a continued turn it may not be."""
     continued: bool
     opened: list[str]
     """The start of a forced tool call, prefilled in the prompt and fed to the parser too."""
@@ -70,9 +71,18 @@ def prepare(
         # As when a client sends back a reply that was cut short.
         messages.append({"role": "tool", "content": INTERRUPTED})
     continued = _continues(conversation)
+    single = body.get("parallel_tool_calls") is False or bool(
+        _nested(body, "tool_choice", "disable_parallel_tool_use")
+    )
+    answer = read_format(Node(body))
+    if answer and continued and messages[-1]["content"]:
+        raise Refusal("A JSON format cannot go on from the assistant's text. Remove one of them.")
+    if answer:
+        _show_schema(messages, answer.shown)
+    grammar = grammar_for(tokenizer, release, tools, answer, thinking=thinking, single=single)
 
-    opened = chat.markup(f"\n\n<{release.calls}>\n") if tools.forced else []
-    if tools.forced and len(tools.offered) == 1:
+    opened = chat.markup(f"\n\n<{release.calls}>\n") if tools.forced and not grammar else []
+    if opened and len(tools.offered) == 1:
         opened += [*chat.markup(f"<{release.invoke}"), f' name="{tools.offered[0].name}">\n']
     form = {
         "release": release.name,
@@ -84,15 +94,27 @@ def prepare(
     whole = Chat(messages, form, chat.encode_pieces(tokenizer, opened))
     prompt, size = _encode(whole, tokenizer, settings.context)
 
-    in_reasoning = thinking and not (continued and messages[-1]["content"])
-    budget = None
-    if in_reasoning and (most := _nested(body, "thinking", "budget_tokens")):
-        budget = Budget(most, *tokenizer.convert_tokens_to_ids([END_THINK, DSML]))
-    single = body.get("parallel_tool_calls") is False or bool(
-        _nested(body, "tool_choice", "disable_parallel_tool_use")
+    work = replace(
+        work_for(prompt, size, body, tokenizer, settings),
+        logprobs=_logprobs(body),
+        grammar=grammar,
+        in_reasoning=thinking and not (continued and messages[-1]["content"]),
+        budget=_nested(body, "thinking", "budget_tokens"),
     )
-    work = work_for(prompt, size, body, settings, budget)
-    return Prepared(work, tools, thinking, in_reasoning, continued, opened, single)
+    return Prepared(api, body, work, tools, thinking, continued, opened, single)
+
+
+def _show_schema(messages: list[dict[str, Any]], schema: Any) -> None:
+    if messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": []})
+    for message in messages[:1]:
+        message["response_format"] = schema
+
+
+def _logprobs(body: Mapping[str, Any]) -> int | None:
+    top = int(body.get("top_logprobs", 0))
+    asked = top or body.get("logprobs") or fields.LOGPROBS_INCLUDED in body.get("include", ())
+    return top if asked else None
 
 
 def _encode(whole: Chat, tokenizer: Any, context: int) -> tuple[list[int] | Chat, int]:
@@ -128,12 +150,10 @@ def _thinking(
         # Anthropic's models think only when asked, and its clients count on that.
         False if api is MESSAGES else None,
         True if effort is not None else None,
+        # A client that forces a call mostly wants data extracted, and soon.
+        False if conversation.tools.forced else None,
     )
     asked = next((switch for switch in switches if switch is not None), None)
-    if conversation.tools.forced:
-        if asked:
-            raise Refusal("A forced tool call leaves no room to think. Turn thinking off for it.")
-        asked = False
     effort = settings.effort if effort in (None, "none") else effort
     return settings.thinking if asked is None else asked, effort
 

@@ -6,13 +6,17 @@ import asyncio
 import json
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .refusal import Refusal
-from .worker import Job, Output, Work, Worker
+from .work import Output, Work
+from .worker import Job, Worker
 
 _OPEN_AFTER = 1.0
 
@@ -22,14 +26,14 @@ def event(data: str, name: str | None = None) -> str:
 
 
 class Exchange(ABC):
-    """Turns the model's output into the body of one API's reply."""
+    """Turns the model's output for one choice into its part of a reply's body."""
 
     def __init__(self, work: Work, stream: bool) -> None:
         self.work, self.stream, self.finished = work, stream, False
 
     @abstractmethod
     def push(self, output: Output) -> str:
-        """What to send now. Unless streaming, that is nothing until `finished`."""
+        """What to send now. Unless streaming, that is nothing until all are `finished`."""
 
     def ping(self) -> str:
         return ": keep-alive\n\n"
@@ -39,26 +43,21 @@ class Exchange(ABC):
 
 
 class Reply(Response):
-    def __init__(self, exchange: Exchange, worker: Worker, keep_alive: float) -> None:
-        self._exchange, self._worker, self._keep_alive = exchange, worker, keep_alive
-        self._started = False
+    def __init__(self, exchanges: Sequence[Exchange], worker: Worker, keep_alive: float) -> None:
+        self._worker, self._keep_alive, self._stream = worker, keep_alive, exchanges[0].stream
+        self._loop, self._started = asyncio.get_running_loop(), False
+        self._outputs: asyncio.Queue[tuple[Exchange, Output | Refusal]] = asyncio.Queue()
+        deliver = partial(_deliver, self._loop, self._outputs)
+        self._jobs = {each: Job(each.work, partial(deliver, each)) for each in exchanges}
+        """Of the choices that have not finished."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-        outputs: asyncio.Queue[Output | Refusal] = asyncio.Queue()
-
-        def deliver(output: Output | Refusal) -> None:
-            # The loop closes at shutdown, and then nobody is listening.
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(outputs.put_nowait, output)
-
-        job = Job(self._exchange.work, deliver)
         try:
-            self._worker.submit(job)
+            self._worker.submit(list(self._jobs.values()))
         except Refusal as refusal:
             return await refusal.response()(scope, receive, send)
         tasks = [
-            asyncio.create_task(self._write(outputs, scope, receive, send)),
+            asyncio.create_task(self._write(scope, receive, send)),
             asyncio.create_task(_disconnected(receive)),
         ]
         try:
@@ -66,37 +65,41 @@ class Reply(Response):
             for task in done:
                 task.result()
         finally:
-            self._worker.cancel(job)
+            self._worker.cancel(list(self._jobs.values()))
             for task in tasks:
                 task.cancel()
 
-    async def _write(
-        self, outputs: asyncio.Queue[Output | Refusal], scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        exchange, clock = self._exchange, asyncio.get_running_loop().time
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        clock = self._loop.time
         # The status waits for the first output, so that a prompt that the model refuses gets a 400.
         # A stream waits only briefly, since clients give up on one that does not open.
-        due = clock() + min(self._keep_alive, _OPEN_AFTER if exchange.stream else math.inf)
-        while not exchange.finished:
+        due = clock() + min(self._keep_alive, _OPEN_AFTER if self._stream else math.inf)
+        while self._jobs:
             try:
                 async with asyncio.timeout_at(due):
-                    output = await outputs.get()
+                    exchange, output = await self._outputs.get()
             except TimeoutError:
                 # A reply that is not streamed is kept alive by white space, which JSON allows.
-                text = exchange.ping() if exchange.stream else "\n"
+                text = next(iter(self._jobs)).ping() if self._stream else "\n"
             else:
+                if exchange.finished:
+                    continue  # It met a stop string, and the model had not yet heard of it.
                 if isinstance(output, Refusal):
-                    return await self._fail(output, scope, receive, send)
+                    return await self._fail(exchange, output, scope, receive, send)
                 text = exchange.push(output)
+                if exchange.finished:
+                    self._worker.cancel([self._jobs.pop(exchange)])
             if text:
-                await self._send(send, text, last=exchange.finished)
+                await self._send(send, text, last=not self._jobs)
                 due = clock() + self._keep_alive
 
-    async def _fail(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _fail(
+        self, exchange: Exchange, refusal: Refusal, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if not self._started:
             await refusal.response()(scope, receive, send)
-        elif self._exchange.stream:
-            await self._send(send, self._exchange.failure(refusal), last=True)
+        elif self._stream:
+            await self._send(send, exchange.failure(refusal), last=True)
         else:
             # The status has gone out as 200. Leaving the body unfinished drops the connection,
             # so that no client takes this for a reply.
@@ -105,13 +108,19 @@ class Reply(Response):
     async def _send(self, send: Send, text: str, last: bool = False) -> None:
         if not self._started:
             self._started = True
-            kind = b"text/event-stream" if self._exchange.stream else b"application/json"
+            kind = b"text/event-stream" if self._stream else b"application/json"
             headers = [
                 (b"content-type", kind + b"; charset=utf-8"),
                 (b"cache-control", b"no-store"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+
+def _deliver(loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Any], *item: Any) -> None:
+    """Called on the model's thread. The loop closes at shutdown, and then nobody is listening."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(queue.put_nowait, item)
 
 
 async def _disconnected(receive: Receive) -> None:

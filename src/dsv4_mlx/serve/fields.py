@@ -1,14 +1,15 @@
 """Which fields each API may carry. One that is not listed here is refused, never ignored.
 
-Messages and tools are checked as they are read, in `readers/`.
+Messages, tools and formats are checked as they are read, in `readers/` and `formats.py`.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
+from ..engine.logprobs import MAX_TOP
 from .refusal import Refusal
 
 Rule = Callable[[Any, str], None]
@@ -43,6 +44,16 @@ def typed(kind: type, noun: str) -> Rule:
     return check
 
 
+def besides(*allowed: Any, rule: Rule) -> Rule:
+    """Clients spell a setting that is off in several ways, such as 0, 0.0 and false."""
+
+    def check(value: Any, where: str) -> None:
+        if value not in allowed:
+            rule(value, where)
+
+    return check
+
+
 def record(**rules: Rule) -> Rule:
     def check(value: Any, where: str) -> None:
         typed(dict, "an object")(value, where)
@@ -66,19 +77,10 @@ def each(rule: Rule) -> Rule:
     return check
 
 
-def _objects(value: Any, where: str) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """The objects in a list. Anything else is skipped, and refused when it is read."""
-    for n, member in enumerate(value if isinstance(value, list) else ()):
-        if isinstance(member, dict):
-            yield member, f"{where}[{n}]"
-
-
-def _tools(value: Any, where: str) -> None:
-    for tool, place in _objects(value, where):
-        function = tool.get("function")
-        strict = (function if isinstance(function, dict) else tool).get("strict")
-        only(None, False, why=_UNCONSTRAINED)(strict, f"{place}.strict")
-        _tools(tool.get("tools"), f"{place}.tools")
+def _biases(value: Any, where: str) -> None:
+    typed(dict, "an object")(value, where)
+    for token, bias in value.items():
+        number(-100, 100)(bias, f"{where}.{token:.20}")
 
 
 def _stop(value: Any, where: str) -> None:
@@ -89,15 +91,15 @@ def _stop(value: Any, where: str) -> None:
         raise Refusal(f"Each string of {where} must have 1 to 1000 characters.")
 
 
-_UNCONSTRAINED = "output is not constrained to a format"
+LOGPROBS_INCLUDED = "message.output_text.logprobs"
 _STATELESS = "replies are not stored, so send the whole conversation each time"
 _FLAG = typed(bool, "true or false")
-_LENGTH = number(1, 2**31 - 1, whole=True)
-_PLAIN = only({"type": "text"}, why=_UNCONSTRAINED)
-_NO_LOGPROBS = only(0, why="log probabilities are not reported")
+_LENGTH = number(0, 2**31 - 1, whole=True)
+_TOP = besides(0, 1, rule=number(0, MAX_TOP, whole=True))
+_PENALTY = besides(0, rule=number(-2, 2))
 _THINKING = record(
     type=only("enabled", "adaptive", "disabled", why="it is not a kind of thinking"),
-    budget_tokens=_LENGTH,
+    budget_tokens=number(1, 2**31 - 1, whole=True),
     display=anything,
 )
 _COMMON = {
@@ -118,37 +120,39 @@ _OPENAI = _COMMON | {
     "prompt_cache_retention": anything,
     "stream_options": record(include_usage=_FLAG, include_obfuscation=_FLAG),
     "store": only(False, why=_STATELESS),
-    "top_logprobs": _NO_LOGPROBS,
-    "frequency_penalty": only(0, why="there are no penalties"),
-    "presence_penalty": only(0, why="there are no penalties"),
-    "repetition_penalty": only(1, why="there are no penalties"),
+    "frequency_penalty": _PENALTY,
+    "presence_penalty": _PENALTY,
+    "repetition_penalty": besides(1, rule=number(0.01, 10)),
 }
 _CHOICES = _OPENAI | {
     "max_tokens": _LENGTH,
     "stop": _stop,
-    "n": only(1, why="a request gets one reply"),
-    "logprobs": _NO_LOGPROBS,
-    "logit_bias": only({}, why="logits cannot be biased"),
+    "n": besides(1, rule=number(1, 128, whole=True)),
+    "logit_bias": _biases,
 }
 
 COMPLETIONS = record(
     **_CHOICES,
     prompt=anything,
-    best_of=only(1, why="a request gets one reply"),
-    echo=only(False, why="the prompt is not sent back"),
+    best_of=anything,
+    echo=besides(0, rule=_FLAG),
+    logprobs=_TOP,
+    top_logprobs=only(0, why="on this route, logprobs gives the number of alternatives"),
     suffix=only("", why="text is only continued"),
 )
 CHAT = record(
     **_CHOICES,
     messages=anything,
     max_completion_tokens=_LENGTH,
-    tools=_tools,
+    tools=anything,
     tool_choice=anything,
     parallel_tool_calls=_FLAG,
     reasoning_effort=anything,
     thinking=_THINKING,
     chat_template_kwargs=record(enable_thinking=_FLAG, thinking=_FLAG, reasoning_effort=anything),
-    response_format=_PLAIN,
+    response_format=anything,
+    logprobs=only(True, False, why="it is true or false here, and top_logprobs is the number"),
+    top_logprobs=_TOP,
     modalities=only(["text"], why="the model writes only text"),
     verbosity=only("medium", why="the model has no such setting"),
 )
@@ -157,13 +161,16 @@ RESPONSES = record(
     input=anything,
     instructions=anything,
     max_output_tokens=_LENGTH,
-    tools=_tools,
+    tools=anything,
     tool_choice=anything,
     parallel_tool_calls=_FLAG,
     reasoning=record(effort=anything, summary=anything),
-    text=record(format=_PLAIN, verbosity=only("medium", why="the model has no such setting")),
+    text=record(format=anything, verbosity=only("medium", why="the model has no such setting")),
     # Clients ask for this so as to send reasoning back later. Ours can be, as plain text.
-    include=each(only("reasoning.encrypted_content", why="there is no such output")),
+    include=each(
+        only("reasoning.encrypted_content", LOGPROBS_INCLUDED, why="there is no such output")
+    ),
+    top_logprobs=_TOP,
     truncation=only("disabled", why="a prompt is never shortened"),
     background=only(False, why=_STATELESS),
     previous_response_id=only(why=_STATELESS),
@@ -176,10 +183,11 @@ MESSAGES = record(
     system=anything,
     max_tokens=_LENGTH,
     stop_sequences=_stop,
-    tools=_tools,
+    tools=anything,
     tool_choice=record(type=anything, name=anything, disable_parallel_tool_use=_FLAG),
     thinking=_THINKING,
-    output_config=record(effort=anything, format=only(why=_UNCONSTRAINED)),
+    output_config=record(effort=anything, format=anything),
+    output_format=anything,
     cache_control=anything,
     context_management=record(
         edits=each(

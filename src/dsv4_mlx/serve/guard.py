@@ -11,11 +11,12 @@ import re
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .refusal import Refusal
-from .settings import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
+from .settings import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, Settings
 
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[^:\[\]]+))(?::\d+)?")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -28,11 +29,21 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def guarded(app: ASGIApp, local: bool, settings: Settings) -> ASGIApp:
+    app = Guard(app, local, settings)
+    if not settings.origins:
+        return app
+    # Outside the guard: a browser's preflight has no API key, and a page must get to read a 401.
+    methods = ("GET", "POST")
+    return CORSMiddleware(app, settings.origins, methods, ["*"], allow_private_network=True)
+
+
 class Guard:
     """Keeps web pages out, which can reach loopback from the user's own browser."""
 
-    def __init__(self, app: ASGIApp, local: bool, api_key: str | None) -> None:
-        self.app, self.local, self.api_key = app, local, api_key
+    def __init__(self, app: ASGIApp, local: bool, settings: Settings) -> None:
+        self.app, self.local = app, local
+        self.api_key, self.origins = settings.api_key, settings.origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -47,8 +58,11 @@ class Guard:
         if self.local and not (host and is_loopback(host["v6"] or host["name"])):
             raise Refusal("The Host header must be 127.0.0.1 or localhost. Call it so.", 403)
         # The server has no pages, so any request from a browser page is cross-origin.
-        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            raise Refusal("Calls from web pages are not allowed. Call from a program.", 403)
+        from_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
+        if from_page and headers.get("origin") not in self.origins:
+            raise Refusal(
+                "Calls from this web page are not allowed. Name it with --allow-origin.", 403
+            )
         if self.api_key is None or path == "/health":
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -3,60 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from ..text.encoding import encode_blocks
 from .refusal import Refusal
 from .settings import Settings
-from .worker import Budget, Chat, Work
+from .work import Chat, Work
 
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+_SAMPLING = {"temperature": "temp", **{name: name for name in ("top_p", "top_k", "min_p", "seed")}}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _LENGTHS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_BLOCK, _SLACK = 1 << 16, 32
-
-
-def encode_raw(tokenizer: Any, text: str) -> list[int]:
-    """Unlike `encode`, the batch form releases the GIL, so the model's thread keeps running."""
-    return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def require_fit(tokenizer: Any, prompt: list[str], context: int) -> None:
-    """Refuse text that is far too long before all of it is tokenized, which takes gigabytes."""
+    """Refuse text that is far too long before all of it is tokenized."""
     text, count = "".join(prompt), 0
-    if len(text) <= 2 * context:
+    # No token is shorter than a byte.
+    if len(text.encode(errors="replace")) <= 2 * context:
         return
-    for start in range(0, len(text), _BLOCK):
-        # Each cut may split a token or two. The exact count is checked later.
-        count += len(encode_raw(tokenizer, text[start : start + _BLOCK])) - _SLACK
-        if count > context:
+    for ids in encode_blocks(tokenizer.backend_tokenizer, text):
+        if (count := count + len(ids)) > context:
             raise _too_long(count, context)
 
 
 def work_for(
-    prompt: list[int] | Chat,
-    size: int,
-    body: Mapping[str, Any],
-    settings: Settings,
-    budget: Budget | None = None,
-    **options: Any,
+    prompt: list[int] | Chat, size: int, body: Mapping[str, Any], tokenizer: Any, settings: Settings
 ) -> Work:
     if size >= settings.context:
         raise _too_long(size, settings.context)
     asked = next((body[name] for name in _LENGTHS if name in body), settings.max_tokens)
-    options = settings.sampling | options
-    options |= {ours: body[name] for name, ours in _SAMPLING.items() if name in body}
-    if "seed" in body:
-        options["seed"] = body["seed"]
-    if options.get("top_k") == -1:
-        options["top_k"] = 0
+    sampling = settings.sampling | {v: body[name] for name, v in _SAMPLING.items() if name in body}
+    if sampling.get("top_k") == -1:
+        sampling["top_k"] = 0
     # In these APIs a top_p of 0 means greedy. To mlx-lm's samplers it would mean no limit.
     if body.get("top_p") == 0:
-        options |= {"temp": 0.0, "top_p": 1.0}
-    return Work(prompt, size, min(asked, settings.context - size), options, budget)
+        sampling |= {"temp": 0.0, "top_p": 1.0}
+    penalties = {name: body[name] for name in _PENALTIES if name in body}
+    if biases := body.get("logit_bias"):
+        penalties["logit_bias"] = _by_token(biases, len(tokenizer))
+    return Work(prompt, size, min(asked, settings.context - size), sampling, penalties)
+
+
+def variations(work: Work, count: int) -> list[Work]:
+    """The `n` choices for one prompt. With a seed, choice i is what `seed + i` gives alone."""
+    if (seed := work.sampling.get("seed")) is None:
+        return [work] * count
+    return [replace(work, sampling=work.sampling | {"seed": seed + n}) for n in range(count)]
 
 
 def stops_of(body: Mapping[str, Any]) -> list[str]:
     stops = body.get("stop") or body.get("stop_sequences") or []
     return [stops] if isinstance(stops, str) else stops
+
+
+def _by_token(biases: Mapping[str, float], size: int) -> dict[int, float]:
+    for key in biases:
+        if not (key.isascii() and key.isdecimal() and len(key) < 10 and int(key) < size):
+            raise Refusal(f"logit_bias has the key {key!r:.40}. Use token ids, 0 to {size - 1}.")
+    return {int(key): bias for key, bias in biases.items()}
 
 
 def _too_long(tokens: int, context: int) -> Refusal:

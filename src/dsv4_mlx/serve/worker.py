@@ -4,174 +4,178 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..engine.picker import BadLogits
+from ..engine.constraint import Constraint
+from ..engine.generation import Generation
+from ..engine.penalties import penalties
+from ..engine.picker import BadLogits, Picker
+from ..engine.sampler import Sampler
 from ..errors import Error
-from ..text.chat import Messages
+from .metrics import Metrics
 from .refusal import Refusal
+from .settings import Settings
+from .work import Chat, Output, Timings, Work
 
 log = logging.getLogger("dsv4_mlx.serve")
 
-
-@dataclass(frozen=True)
-class Budget:
-    """Reasoning is ended for the model once it has run for this many tokens."""
-
-    tokens: int
-    end: int
-    """The token that ends it."""
-    call: int
-    """The token of a tool call, which ends it too."""
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A prompt with images, which ids alone cannot carry."""
-
-    messages: Messages
-    options: dict[str, Any]
-    reply_start: list[int]
-
-
-@dataclass(frozen=True)
-class Work:
-    prompt: list[int] | Chat
-    size: int
-    """The prompt's tokens, with each image at its largest."""
-    max_tokens: int
-    options: dict[str, Any]
-    """For `Session.stream`."""
-    budget: Budget | None = None
-
-
-@dataclass(frozen=True)
-class Output:
-    text: str
-    tokens: list[int]
-    prompt_tokens: int
-    cached_tokens: int
-    finish_reason: str | None
+_STARTING_SECONDS = 0.05
+"""Between two steps. A start may load a cache from disk, and the running streams wait for it."""
 
 
 @dataclass(eq=False)
 class Job:
     work: Work
     deliver: Callable[[Output | Refusal], None]
-    cancelled: threading.Event = field(default_factory=threading.Event)
-
-
-class _Cancelled(Exception):
-    pass
+    cancelled: bool = False
+    submitted: float = field(default_factory=time.perf_counter)
+    answered: bool = False
+    """Whether it has had any output."""
 
 
 class Worker:
-    def __init__(self, session: Any, max_queue: int) -> None:
-        self._session, self._max_queue = session, max_queue
-        self._waiting: deque[Job] = deque()
+    """`submit`, `cancel`, `load` and `stop` are for other threads."""
+
+    def __init__(self, session: Any, settings: Settings) -> None:
+        self._session, self._settings = session, settings
+        self._scheduler = session._scheduler(settings.max_concurrency)
+        self._waiting: deque[deque[Job]] = deque()
+        """For each request, those of its jobs that have not started."""
         self._changed = threading.Condition()
-        self._running: Job | None = None
+        self._running: dict[Job, Generation | None] = {}
+        """None while its prompt is being encoded."""
+        self.metrics = Metrics(self.load)
         self.stopping = False
 
     def load(self) -> dict[str, int]:
-        return {"running": int(self._running is not None), "waiting": len(self._waiting)}
+        return {"running": len(self._running), "waiting": len(self._waiting)}
 
-    def submit(self, job: Job) -> None:
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Queue one request, which has a job for each of its prompts and choices."""
+        settings = self._settings
         with self._changed:
             if self.stopping:
                 raise _stopped()
-            if sum(self.load().values()) > self._max_queue:
-                raise Refusal(f"The queue of {self._max_queue} is full. Try again shortly.", 429)
-            self._waiting.append(job)
+            if sum(self.load().values()) >= settings.max_concurrency + settings.max_queue:
+                message = f"The queue of {settings.max_queue} is full. Try again shortly."
+                raise Refusal(message, 429)
+            self._waiting.append(deque(jobs))
             self._changed.notify()
 
-    def cancel(self, job: Job) -> None:
-        job.cancelled.set()
+    def cancel(self, jobs: Sequence[Job]) -> None:
         with self._changed:
-            if job in self._waiting:
-                self._waiting.remove(job)
+            for job in jobs:
+                job.cancelled = True
+            # A job is cancelled alone only once it has started, so its request stays in the queue.
+            self._waiting = deque(left for left in self._waiting if not left[0].cancelled)
 
     def stop(self) -> None:
         """Takes no lock, so a signal handler may call it."""
         self.stopping = True
 
     def run(self, idle: Callable[[], None] = lambda: None) -> None:
-        """Serve until `stop`, calling `idle` between requests.
+        """Serve until `stop`, calling `idle` while there is nothing to do.
 
         Call it from the thread that loaded the model, which owns MLX's streams.
         """
         while not self.stopping:
-            idle()
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._waiting, timeout=0.1):
-                    continue
-                self._running = self._waiting.popleft()
-            self._serve(self._running)
-            self._running = None
+            until = time.perf_counter() + _STARTING_SECONDS
+            while self._waiting and time.perf_counter() < until and (job := self._next()):
+                self._start(job)
+            if self._running:
+                self._step()
+            else:
+                idle()
+                with self._changed:
+                    self._changed.wait_for(lambda: self._waiting, timeout=0.1)
+        self._scheduler.close()
         with self._changed:
-            while self._waiting:
-                self._waiting.popleft().deliver(_stopped())
+            for job in [*self._running, *(left[0] for left in self._waiting)]:
+                job.deliver(_stopped())
+            self._running.clear()
+            self._waiting.clear()
 
-    def _serve(self, job: Job) -> None:
-        def check(*_: int) -> None:
-            if job.cancelled.is_set() or self.stopping:
-                raise _Cancelled
+    def _next(self) -> Job | None:
+        """Requests take turns, so that one with many prompts does not hold up the others."""
+        with self._changed:
+            if not self._waiting:
+                return None
+            work = self._waiting[0][0].work
+            if not self._scheduler.has_room(work.size + work.max_tokens):
+                return None
+            left = self._waiting.popleft()
+            self._running[job := left.popleft()] = None
+            if left:
+                self._waiting.append(left)
+            return job
 
+    def _start(self, job: Job) -> None:
         try:
-            check()
-            with closing(self._generate(job.work, check)) as outputs:
-                for output in outputs:
-                    job.deliver(output)
-                    if output.finish_reason is None:
-                        check()
-        except _Cancelled:
-            log.info("A reply was ended early, by a stop string or a hang-up.")
-            job.deliver(_stopped())
-        except Error as error:
-            log.warning("%s", error)
-            job.deliver(Refusal(str(error), 500 if isinstance(error, BadLogits) else 400))
+            generation = self._running[job] = self._generation(job.work)
         # One request's fault must not end the server.
         except Exception as error:
-            log.exception("A request failed.")
-            job.deliver(Refusal(f"The model failed ({type(error).__name__}). See its log.", 500))
-        else:
-            log.info("%s", self._session.stats)
+            del self._running[job]
+            return self._fail(job, error)
+        self._scheduler.add(generation)
 
-    def _generate(self, work: Work, progress: Callable[..., None]) -> Generator[Output, None, None]:
-        budget, reasoning = work.budget, []
-        with closing(self._stream(work, [], progress)) as outputs:
-            for output in outputs:
-                yield output
-                if budget and {budget.end, budget.call} & set(output.tokens):
-                    budget = None
-                if budget and output.finish_reason is None:
-                    reasoning += output.tokens
-                    if budget.tokens <= len(reasoning) < work.max_tokens - 1:
-                        break
-            else:
-                return
-        yield replace(output, text="", tokens=[budget.end])
-        yield from self._stream(work, [*reasoning, budget.end], progress)
-
-    def _stream(
-        self, work: Work, said: list[int], progress: Callable[..., None]
-    ) -> Generator[Output, None, None]:
-        """The rest of a reply that starts with `said`."""
-        options = work.options | {"max_tokens": work.max_tokens - len(said), "progress": progress}
+    def _generation(self, work: Work) -> Generation:
+        session, constraint = self._session, None
         if isinstance(chat := work.prompt, Chat):
-            options |= chat.options | {"_reply_start": chat.reply_start + said}
-            stream = self._session.stream(chat.messages, **options)
+            options = chat.options | {"_reply_start": chat.reply_start}
+            prompt = session._encode(chat.messages, options)
         else:
-            stream = self._session.stream(chat + said, **options)
-        with closing(stream):
-            for piece in stream:
-                stats = self._session.stats
-                counts = stats.prompt_tokens, stats.cached_tokens
-                yield Output(piece.text, list(piece.tokens), *counts, piece.finish_reason)
+            prompt = session._encode(work.prompt, {})
+        if work.grammar or work.budget:
+            constraint = Constraint(session.tokenizer, work.grammar, work.in_reasoning, work.budget)
+        sampler = Sampler.seeded(**work.sampling)
+        processors = penalties(len(prompt.tokens), **work.penalties)
+        picker = Picker(prompt.tokens, sampler, None, processors, constraint, work.logprobs)
+        return session._generation(prompt, picker, work.max_tokens, work.stop, work.score_prompt)
+
+    def _step(self) -> None:
+        self._scheduler.step()
+        for job, generation in list(self._running.items()):
+            assert generation is not None
+            if job.cancelled and not generation.finished:
+                self._scheduler.cancel(generation)
+            if generation.finished:
+                # Before the last output, so that a client's next request finds the room free.
+                del self._running[job]
+                self.metrics.count(_timings(generation))
+            self._deliver(job, generation)
+            if generation.error:
+                self._fail(job, generation.error)
+            elif generation.finished:
+                early = ", ended early by a stop string or a hang-up" if job.cancelled else ""
+                log.info("%s%s", generation.stats, early)
+
+    def _deliver(self, job: Job, generation: Generation) -> None:
+        while generation.pieces:
+            piece, stats = generation.pieces.popleft(), generation.stats
+            if not job.answered:
+                job.answered = True
+                self.metrics.first_token.observe(time.perf_counter() - job.submitted)
+            counts = stats.prompt_tokens, stats.cached_tokens
+            scores = piece.logprobs or (), generation.prompt_logprobs or ()
+            timings, reason = _timings(generation), piece.finish_reason
+            job.deliver(Output(piece.text, piece.tokens, *counts, reason, timings, *scores))
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self.metrics.failures.inc()
+        if isinstance(error, Error):
+            log.warning("%s", error)
+            job.deliver(Refusal(str(error), 500 if isinstance(error, BadLogits) else 400))
+        else:
+            log.error("A request failed.", exc_info=error)
+            job.deliver(Refusal(f"The model failed ({type(error).__name__}). See its log.", 500))
+
+
+def _timings(generation: Generation) -> Timings:
+    return Timings(replace(generation.stats), *generation.seconds)
 
 
 def _stopped() -> Refusal:

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from ..errors import Error
 from . import releases
+from .encoding import encode_text
 from .messages import Call, Control, Placeholder, Sampled, Turn, read_turns, to_json
 from .releases import ASSISTANT, BOS, DSML, END_THINK, EOS, REMINDER, SYSTEM, TASKS, THINK, USER
 
@@ -131,8 +132,7 @@ def encode_pieces(tokenizer: Any, prompt: Sequence[str]) -> Encoded:
             for piece in group:
                 ids += piece.ids if isinstance(piece, Sampled) else [_control_id(full, piece)]
         elif text := "".join(group):
-            # Unlike `encode`, the batch form releases the GIL.
-            ids += plain.encode_batch_fast([_well_formed(text)])[0].ids
+            ids += encode_text(plain, _well_formed(text))
     return ids
 
 
@@ -173,6 +173,8 @@ def _input_turn(form: releases.Release, turn: Turn, first: bool) -> Iterator[str
     if turn.tools:
         yield from markup(f"\n\n{form.before_tools}")
         yield "\n".join(turn.tools) + releases.AFTER_TOOLS
+    if turn.response_format:
+        yield f"\n\n{releases.BEFORE_SCHEMA}{turn.response_format}"
 
 
 def _assistant_turn(

@@ -49,6 +49,8 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
     """One line of JSON each."""
+    response_format: str = ""
+    """The schema that replies must fit, as JSON."""
     task: str | None = None
     """A key of `releases.TASKS`."""
     call_id: str = ""
@@ -81,6 +83,7 @@ def read_turns(messages: Any, tools: Any, release: Release) -> list[Turn]:
         if last and merges and last.role == turn.role and last.task is None:
             last.content += ["\n\n", *turn.content] if turn.content or not turn.tools else []
             last.tools += turn.tools
+            last.response_format = turn.response_format or last.response_format
             last.task = turn.task
         else:
             turns.append(turn)
@@ -148,6 +151,8 @@ def _turn(message: Any, where: str, release: Release) -> Turn:
     if role == "tool":
         return Turn(role, content, call_id=str(message.get("tool_call_id") or ""))
     turn = Turn(role, content, tools=_schemas(message.get("tools"), f"{where}.tools"), task=task)
+    if schema := message.get("response_format"):
+        turn.response_format = to_json(schema)
     if role == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         turn.reasoning = "".join(_content(reasoning, f"{where}.reasoning_content", images=False))

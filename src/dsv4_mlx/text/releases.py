@@ -79,6 +79,9 @@ Otherwise, output directly after </think> with tool calls or final response.
 ### Available Tool Schemas
 
 """
+BEFORE_SCHEMA = (
+    "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
+)
 AFTER_TOOLS = (
     "\n\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke "
     "tool calls.\n"

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,19 +12,12 @@ from ..exchange import event
 from ..readers.conversation import CUT_ARGUMENTS
 from ..readers.tools import CUSTOM_INPUT, Tool
 from ..refusal import Refusal
+from .choices import Choices, Usage
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text"]
 Ending = Literal["stop", "stop_string", "calls", "length", "context"]
 """`length` is the request's limit or a call cut short, and `context` is a full context."""
-
-
-@dataclass
-class Usage:
-    prompt: int
-    cached: int = 0
-    generated: int = 0
-    reasoning: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,10 +46,15 @@ class Writer(ABC):
 
     id_prefix: str
 
-    def __init__(self, body: Mapping[str, Any], model: str, thinking: bool, usage: Usage) -> None:
+    def __init__(
+        self, body: Mapping[str, Any], model: str, thinking: bool, usage: Usage, choices: Choices
+    ) -> None:
         self._body, self._model, self._thinking, self._usage = body, model, thinking, usage
         self._stream = body.get("stream", False)
-        self._id, self._created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+        self._id, self._created = self.id_prefix + choices.id, choices.created
+        self._choices, self._index = choices, choices.join(usage)
+        self._scores: dict[Kind, list[Json]] = {"reasoning": [], "text": []}
+        """Log probabilities that wait for the text of their tokens."""
         self._unsent: list[str] = []
         self._started = False
         self._open: Kind | None = None
@@ -89,6 +85,9 @@ class Writer(ABC):
         self._texts.append(text)
         self._delta(kind, text)
 
+    def score(self, kind: Kind, entry: Json) -> None:
+        self._scores[kind].append(entry)
+
     def call(self, call: Call) -> None:
         self._close("calls")
         self._call(call)
@@ -96,7 +95,7 @@ class Writer(ABC):
     def end(self, ending: Ending, stop_string: str | None = None) -> None:
         self._close(ending)
         whole = self._end(ending, stop_string)
-        if not self._stream:
+        if whole and not self._stream:
             self._unsent.append(json.dumps(whole))
 
     def fail(self, refusal: Refusal) -> None:
@@ -106,6 +105,10 @@ class Writer(ABC):
         if self._open:
             self._close_block(self._open, "".join(self._texts), ending)
         self._open, self._texts = None, []
+
+    def _take_scores(self, kind: Kind) -> list[Json]:
+        scores, self._scores[kind] = self._scores[kind], []
+        return scores
 
     def _emit(self, data: Json, name: str | None = None) -> None:
         if self._stream:
@@ -131,5 +134,5 @@ class Writer(ABC):
     def _call(self, call: Call) -> None: ...
 
     @abstractmethod
-    def _end(self, ending: Ending, stop_string: str | None) -> Json:
-        """Emits the last events, and returns the whole reply."""
+    def _end(self, ending: Ending, stop_string: str | None) -> Json | None:
+        """Emits the last events, and returns the whole reply, unless other choices go on."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..exchange import event
 from .base import Call, Ending, Json, Kind, Writer
 
@@ -39,35 +41,39 @@ class ChatWriter(Writer):
         calls.append({"index": len(calls), "id": call.id, "type": kind, kind: called})
         self._chunk({"tool_calls": calls[-1:]})
 
-    def _end(self, ending: Ending, stop_string: str | None) -> Json:
-        reason, usage = _REASONS.get(ending, "stop"), self._usage
-        counts = {
-            "prompt_tokens": usage.prompt,
-            "completion_tokens": usage.generated,
-            "total_tokens": usage.prompt + usage.generated,
-            "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
-            "prompt_cache_hit_tokens": usage.cached,
-            "prompt_cache_miss_tokens": usage.prompt - usage.cached,
-        }
-        self._chunk(self._no_text() | {"content": ""}, reason, counts)
-        if self._stream:
+    def _end(self, ending: Ending, stop_string: str | None) -> Json | None:
+        reason = _REASONS.get(ending, "stop")
+        choice = self._choice({"message": self._message}, reason, scored=not self._stream)
+        every = self._choices.end(choice)
+        totals = self._choices.totals() if every else {}
+        self._chunk(self._no_text() | {"content": ""}, reason, **totals)
+        if every and self._stream:
             self._unsent.append(event("[DONE]"))
-        return self._completion("chat.completion", {"message": self._message}, reason, counts)
+        return self._completion("chat.completion", every) | totals if every else None
 
     def _no_text(self) -> Json:
         return {"content": None} | ({"reasoning_content": None} if self._thinking else {})
 
-    def _chunk(self, delta: Json, reason: str | None = None, usage: Json | None = None) -> None:
-        self._emit(self._completion("chat.completion.chunk", {"delta": delta}, reason, usage))
+    def _chunk(self, delta: Json, reason: str | None = None, **totals: Any) -> None:
+        if self._stream:
+            choice = self._choice({"delta": delta}, reason, scored=True)
+            self._emit(self._completion("chat.completion.chunk", [choice]) | totals)
 
-    def _completion(self, kind: str, said: Json, reason: str | None, usage: Json | None) -> Json:
+    def _choice(self, said: Json, reason: str | None, scored: bool) -> Json:
+        scores = None
+        if scored and (any(self._scores.values()) or (reason and self._body.get("logprobs"))):
+            scores = {"content": self._take_scores("text"), "refusal": None}
+            if self._thinking:
+                scores["reasoning_content"] = self._take_scores("reasoning")
+        return {"index": self._index, **said, "logprobs": scores, "finish_reason": reason}
+
+    def _completion(self, kind: str, choices: list[Json]) -> Json:
         return {
             "id": self._id,
             "object": kind,
             "created": self._created,
             "model": self._model,
             "system_fingerprint": None,
-            "choices": [{"index": 0, **said, "logprobs": None, "finish_reason": reason}],
-            "usage": usage,
+            "choices": choices,
+            "usage": None,
         }

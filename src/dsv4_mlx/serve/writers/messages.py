@@ -53,9 +53,9 @@ class MessagesWriter(Writer):
 
     def _end(self, ending: Ending, stop_string: str | None) -> Json:
         why = {"stop_reason": _REASONS[ending], "stop_sequence": stop_string}
-        message = self._message(**why)
+        message = self._message(**why) | {"timings": self._usage.timings.json()}
         # All the counts come again: a stream that opened early did not know what was cached.
-        self._event("message_delta", delta=why, usage=message["usage"])
+        self._event("message_delta", delta=why, usage=message["usage"], timings=message["timings"])
         self._event("message_stop")
         return message
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from ..readers.tools import TOOL_SEARCH
@@ -48,8 +49,8 @@ def _status(ending: Ending) -> str:
     return "incomplete" if ending in ("length", "context") else "completed"
 
 
-def _part(kind: Kind, text: str) -> Json:
-    more: Json = {"annotations": [], "logprobs": []} if kind == "text" else {}
+def _part(kind: Kind, text: str, scores: Sequence[Json] = ()) -> Json:
+    more: Json = {"annotations": [], "logprobs": scores} if kind == "text" else {}
     return {"type": _PARTS[kind], "text": text, **more}
 
 
@@ -72,6 +73,7 @@ class ResponsesWriter(Writer):
         self._event("in_progress", response=self._response("in_progress"))
 
     def _open_block(self, kind: Kind) -> None:
+        self._block_scores: list[Json] = []
         if kind == "text":
             self._add("msg", type="message", role="assistant", phase="final_answer", content=[])
         else:
@@ -80,14 +82,16 @@ class ResponsesWriter(Writer):
         self._in_item("content_part.added", content_index=0, part=_part(kind, ""))
 
     def _delta(self, kind: Kind, text: str) -> None:
-        self._in_text(kind, "delta", delta=text)
+        self._block_scores += (scores := self._take_scores(kind))
+        self._in_text(kind, "delta", scores, delta=text)
 
     def _close_block(self, kind: Kind, text: str, ending: Ending) -> None:
-        self._in_text(kind, "done", text=text)
-        self._in_item("content_part.done", content_index=0, part=_part(kind, text))
+        scores = self._block_scores
+        self._in_text(kind, "done", scores, text=text)
+        self._in_item("content_part.done", content_index=0, part=_part(kind, text, scores))
         if kind == "text" and ending == "calls":
             self._items[-1]["phase"] = "commentary"
-        self._finish(_status(ending), content=[_part(kind, text)])
+        self._finish(_status(ending), content=[_part(kind, text, scores)])
 
     def _call(self, call: Call) -> None:
         tool, status = call.tool, "incomplete" if call.arguments is None else "completed"
@@ -118,6 +122,7 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.generated,
         }
+        response["timings"] = usage.timings.json()
         self._event(status, response=response)
         return response
 
@@ -146,8 +151,8 @@ class ResponsesWriter(Writer):
         self._items[-1].update(fields, status=status)
         self._event("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
 
-    def _in_text(self, kind: Kind, step: str, **fields: Any) -> None:
-        more: Json = {"logprobs": []} if kind == "text" else {}
+    def _in_text(self, kind: Kind, step: str, scores: list[Json], **fields: Any) -> None:
+        more: Json = {"logprobs": scores} if kind == "text" else {}
         self._in_item(f"{_PARTS[kind]}.{step}", content_index=0, **fields, **more)
 
     def _in_item(self, kind: str, **fields: Any) -> None:
