@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="generated from each prompt")
     args = parser.parse_args()
     session = dsv4_mlx.Session(*load_from(args), draft=True)
+    session._lookup = False  # The head's drafts alone.
     for temp in (0.0, 0.7):
         drafted = accepted = 0
         for seed, prompt in enumerate(PROMPTS):

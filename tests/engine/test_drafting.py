@@ -140,7 +140,7 @@ def test_it_backs_off_only_from_a_poor_drafter(right, least, most):
     model, prompt = small_model(), some_tokens(5)
     session = dsv4_mlx.Session(model, None)
     truth = prompt + reply_to(session.fork(), prompt, 130)
-    session._drafter = Scripted(session, truth, [right] * 120)
+    session._drafter, session._lookup = Scripted(session, truth, [right] * 120), False
     reply = reply_to(session, prompt, 120)
     assert reply == cold(model, prompt, reply)
     assert least <= len(session._drafter.seen) <= most

@@ -45,7 +45,7 @@ class ScriptedModelSession(Session):
     """A reply is text, or an iterable of ids. The model reads it afterwards, in one pass."""
 
     def __init__(self, replies, log):
-        super().__init__(tiny_model(), demo_tokenizer())
+        super().__init__(tiny_model(), demo_tokenizer(), draft=False)
         self.model.runner, self.replies, self.prompts = LoggingRunner(log), list(replies), []
 
     def _decode(self, generation):

@@ -25,7 +25,8 @@ def add_session_options(parser: argparse.ArgumentParser) -> None:
         "--draft-model",
         dest="draft",
         metavar="DRAFTER",
-        help="an MTP or DSpark file or folder (default: the model's own drafter, if it has one)",
+        help="an MTP or DSpark file or folder, or `context` to draft only from the conversation "
+        "(default: from the conversation, and with the model's own drafter if it has one)",
     )
     drafting.add_argument("--no-draft", dest="draft", action="store_false", help="never draft")
     parser.set_defaults(draft="auto")
@@ -47,7 +48,7 @@ def session_from(args: argparse.Namespace) -> Session:
     steering, options = steering_of(args), session_options(args)
     if args.cache_dir is not None:
         DiskCache(args.cache_dir, options["cache_bytes"])
-    if args.draft not in ("auto", False):
+    if args.draft not in ("auto", "context", False):
         drafters.find(args.draft)
     model, tokenizer = load_from(args)
     model.early_exit = args.early_exit

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..errors import Error
-from ..runner.runner import DECODE_TOKENS
 from ..text.releases import DSML, END_THINK
+from .draft_length import MOST_DRAFTS
 from .grammar import Grammar
 
 
@@ -36,7 +36,7 @@ class Constraint:
     @property
     def active(self) -> bool:
         """Whether `apply` may change the logits of any token in the next decode step."""
-        return self._matcher is not None or (self._reasoning and self._left <= DECODE_TOKENS)
+        return self._matcher is not None or (self._reasoning and self._left <= MOST_DRAFTS)
 
     def apply(self, logits: mx.array) -> mx.array:
         """`[1, vocabulary]` -> the same, with -inf for what may not come next."""

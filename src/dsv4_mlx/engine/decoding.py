@@ -8,6 +8,7 @@ many tokens a pass gives, and never which.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ from ..models import Model
 from ..models.drafter import Drafter
 from ..runner.runner import DECODE_TOKENS
 from .batch import SPARE_BYTES, Batch
+from .context_drafts import ContextSpeculator
 from .generation import Generation
 from .logprobs import Logprob
 from .picker import Picks, pick
@@ -24,6 +26,8 @@ from .speculative import Speculator
 
 _CLEAR_EVERY = 256
 """Steps between returns of MLX's spare buffers to the system."""
+
+Speculators = Sequence[Speculator | ContextSpeculator]
 
 
 class DecodeLoop:
@@ -34,16 +38,24 @@ class DecodeLoop:
 
     Args:
         most, spare_bytes: As for `Batch`.
+        lookup: Whether a lone generation may also draft from its context.
     """
 
     def __init__(
-        self, model: Model, drafter: Drafter | None, most: int = 1, spare_bytes: float = SPARE_BYTES
+        self,
+        model: Model,
+        drafter: Drafter | None,
+        most: int = 1,
+        spare_bytes: float = SPARE_BYTES,
+        *,
+        lookup: bool = False,
     ) -> None:
-        self._model, self._drafter = model, drafter
+        self._model, self._drafter, self._lookup = model, drafter, lookup
         self._batch = Batch(model, most, spare_bytes)
         self.generations: list[Generation] = []
         """In the order of the batch's rows."""
         self._speculators: dict[Generation, Speculator] = {}
+        self._lookups: dict[Generation, ContextSpeculator] = {}
         self._in_flight: Picks | None = None
         self._steps = 0
 
@@ -56,6 +68,8 @@ class DecodeLoop:
         self.generations.append(generation)
         if self._drafter:
             self._speculators[generation] = Speculator(self._model, self._drafter, generation)
+        if self._lookup:
+            self._lookups[generation] = ContextSpeculator(self._model, generation)
 
     def cancel(self, generation: Generation) -> None:
         """End its reply here. It gets its cache back."""
@@ -68,21 +82,27 @@ class DecodeLoop:
 
     def step(self) -> None:
         """Make at most one piece for each generation."""
-        if not self._speculates():
+        if not (speculators := self._next_speculators()):
             self._plain_step()
         elif self._in_flight:
             self._drain()
         else:
-            self._speculative_step()
+            self._speculative_step(speculators)
         self._steps += 1
         if self._steps % _CLEAR_EVERY == 1:
             mx.clear_cache()
 
-    def _speculates(self) -> bool:
-        """Drafts must fit in the few tokens that the decode kernels take, over the whole batch."""
+    def _next_speculators(self) -> Speculators:
+        """One for each row, or none if the next step should be a plain one."""
         rows = len(self.generations)
-        willing = sum(not speculator.paused for speculator in self._speculators.values())
-        return 2 * rows <= DECODE_TOKENS and 2 * willing >= rows
+        heads = [self._speculators[each] for each in self.generations if self._drafter]
+        if self._lookup and rows == 1:
+            lookup = self._lookups[self.generations[0]]
+            if lookup.beats(heads[0].rate if heads else 1):
+                return [lookup]
+        # A head's drafts must fit in the few tokens that the decode kernels take, over the batch.
+        willing = sum(not head.paused for head in heads)
+        return heads if 2 * rows <= DECODE_TOKENS and 2 * willing >= rows else []
 
     def _plain_step(self) -> None:
         before, picks = list(self.generations), self._in_flight
@@ -113,12 +133,12 @@ class DecodeLoop:
             if self.generations[row].finished:
                 self._batch.leave(row)
                 self._speculators.pop(self.generations[row], None)
+                self._lookups.pop(self.generations[row], None)
                 self.generations[row] = self.generations[-1]
                 self.generations.pop()
 
-    def _speculative_step(self) -> None:
+    def _speculative_step(self, speculators: Speculators) -> None:
         rows = len(self.generations)
-        speculators = [self._speculators[each] for each in self.generations]
         for speculator in speculators:
             speculator.draft()
         # Every row reads as many tokens, so one that wants fewer drafts is padded and trimmed.
@@ -127,7 +147,7 @@ class DecodeLoop:
         if count:
             drafts = mx.concatenate([speculator.padded(count) for speculator in speculators])
             block = mx.concatenate([block, drafts], axis=1)
-        logits = self._batch.read(block, keep_hidden=True)
+        logits = self._batch.read(block, keep_hidden=self._drafter is not None)
         runs, logprobs = self._verify(logits, speculators)
         self._batch.trim([count + 1 - len(run) for run in runs])
         for row, generation in enumerate(self.generations):
@@ -137,7 +157,7 @@ class DecodeLoop:
         self._drain()
 
     def _verify(
-        self, logits: mx.array, speculators: list[Speculator]
+        self, logits: mx.array, speculators: Speculators
     ) -> tuple[list[list[int]], list[list[Logprob]]]:
         """Each row's accepted drafts and the token after them, and their log probabilities."""
         generations, (rows, count, _) = self.generations, logits.shape

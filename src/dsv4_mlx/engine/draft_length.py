@@ -11,14 +11,17 @@ from itertools import accumulate
 from operator import mul
 
 from ..backend.tuning import Tuning
+from ..ops.cursor import RING_SLACK
 from ..runner.runner import DECODE_TOKENS
 
+MOST_DRAFTS = RING_SLACK - 1
+"""So that the cache can take back a whole pass without recomputing."""
 _CREDIT = 3.0
 """Plain steps that drafting may lose before a pause, and the most gain that is remembered."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 512
 """In tokens. Each pause is twice as long as the one before, until drafting pays again."""
 _DECAY = 0.9
-"""Of the moving average of how often drafts are right."""
+"""Of the moving averages: how often drafts are right, and what they gain."""
 _SURE = 4
 """Confidences are logits. Beyond this, they count as the same."""
 
@@ -30,14 +33,18 @@ class DraftLength:
         """For each level of confidence, how often such a draft has lately been right."""
         self._balance, self._pause = 0.0, _FIRST_PAUSE
         """The plain steps that drafting has gained or lost, and the length of the next pause."""
+        self.recent_rate = 1.0
+        """The tokens that the latest rounds gave in a plain step's time."""
 
     def worth(self, confidence: Sequence[float], rows: int) -> int:
         """How many of the drafts give the most tokens for the time, in a batch of `rows`."""
         # With more than this in all, verifying them would no longer be a decode step.
-        most = DECODE_TOKENS // rows - 1
-        expected = accumulate(accumulate(map(self._chance, confidence[:most]), mul))
-        rates = [(1 + right) / self._cost(n, rows) for n, right in enumerate(expected, 1)]
-        return 1 + rates.index(max(rates))
+        most = min(DECODE_TOKENS // rows - 1, len(confidence))
+        return max(range(1, most + 1), key=lambda n: self.rate(confidence[:n], n, rows))
+
+    def rate(self, confidence: Sequence[float], drafts: int, rows: int) -> float:
+        """The tokens to expect in a plain step's time, if these are the drafts that can count."""
+        return (1 + sum(accumulate(map(self._chance, confidence), mul))) / self._cost(drafts, rows)
 
     def learn(self, confidence: Sequence[float], right: Sequence[bool]) -> None:
         """Drafts after the first wrong one say nothing."""
@@ -48,7 +55,9 @@ class DraftLength:
 
     def pause_after(self, drafted: int, accepted: int, rows: int) -> int:
         """How many tokens to decode plainly after such a round; mostly none."""
-        self._balance += 1 + accepted - self._cost(drafted, rows)
+        cost = self._cost(drafted, rows)
+        self.recent_rate += (1 - _DECAY) * ((1 + accepted) / cost - self.recent_rate)
+        self._balance += 1 + accepted - cost
         if self._balance >= _CREDIT:
             self._balance, self._pause = _CREDIT, _FIRST_PAUSE
         if self._balance > -_CREDIT:

@@ -39,9 +39,10 @@ class Scheduler:
     """
 
     def __init__(
-        self, model: Model, drafter: Drafter | None, prefixes: PrefixCache, most: int
+        self, model: Model, drafter: Drafter | None, prefixes: PrefixCache, most: int, lookup: bool
     ) -> None:
         self._model, self._drafter, self._prefixes, self._most = model, drafter, prefixes, most
+        self._lookup = lookup
         # The other half is for a pass's scratch memory, and for the prefix cache.
         self._budget = max(capacity().nbytes - mx.get_active_memory(), 0) / 2
         self._loop = self._new_loop()
@@ -195,4 +196,5 @@ class Scheduler:
             self._loop = self._new_loop()
 
     def _new_loop(self) -> DecodeLoop:
-        return DecodeLoop(self._model, self._drafter, self._most, min(self._budget, SPARE_BYTES))
+        spare = min(self._budget, SPARE_BYTES)
+        return DecodeLoop(self._model, self._drafter, self._most, spare, lookup=self._lookup)

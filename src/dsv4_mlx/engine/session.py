@@ -63,8 +63,9 @@ class Session:
         model, tokenizer: From `dsv4_mlx.load`. With no tokenizer, only token ids go in and out.
         cache_dir: A folder in which caches outlive the process. Processes can share one.
         cache_bytes: The most that the caches in that folder may take.
-        draft: "auto" drafts with the checkpoint's own head, if it has one that fits; True insists
-            on that head; False never drafts; or the path of a drafter's GGUF file.
+        draft: "auto" drafts from the context, and with the checkpoint's own head if it has one that
+            fits. True insists on that head, and a path names another. "context" uses no head.
+            False never drafts.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Session:
         self.logprobs: list[Logprob] = []
         """Of the latest reply's tokens, if they were asked for."""
         self._drafter = _drafter(model, draft)
+        self._lookup = _looks_up(model, draft)
 
     @property
     def tokens(self) -> list[int]:
@@ -203,7 +205,7 @@ class Session:
     def _scheduler(self, most: int) -> Scheduler:
         """One for up to `most` generations at a time, which shares this session's caches."""
         self._prefixes.keep_more(most - 1)
-        return Scheduler(self.model, self._drafter, self._prefixes, most)
+        return Scheduler(self.model, self._drafter, self._prefixes, most, self._lookup)
 
     def _encode(
         self, prompt: prompts.Prompt, chat: Mapping[str, Any], images: Sequence[Any] = ()
@@ -257,7 +259,7 @@ class Session:
 
     def _decode(self, generation: Generation) -> Iterator[None]:
         """Yields after each step, until the generation has finished."""
-        loop = DecodeLoop(self.model, self._drafter)
+        loop = DecodeLoop(self.model, self._drafter, lookup=self._lookup)
         loop.join(generation)
         while not generation.finished:
             loop.step()
@@ -318,8 +320,13 @@ def _sweep(streaming: Streaming, generation: Generation, progress: Progress, tot
         generation.read_prompt(count)
 
 
+def _looks_up(model: Model, draft: bool | PathLike) -> bool:
+    """With streamed experts it must be asked for, since wrong drafts read experts for nothing."""
+    return draft is not False and draft is not None and not (draft == "auto" and model.streaming)
+
+
 def _drafter(model: Model, draft: bool | PathLike) -> Drafter | None:
-    if draft is False or draft is None:
+    if draft is False or draft is None or draft == "context":
         return None
     if draft == "auto":
         if model.streaming and not model.mtp:

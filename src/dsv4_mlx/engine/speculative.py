@@ -37,6 +37,11 @@ class Speculator:
     def paused(self) -> bool:
         return len(self._generation.tokens) < self._resume_at
 
+    @property
+    def rate(self) -> float:
+        """The tokens that it has lately given in a plain step's time."""
+        return 1.0 if self.paused else self._length.recent_rate
+
     def draft(self) -> None:
         """Start the GPU on this round's guesses, if there are to be any."""
         generation, model = self._generation, self._model
