@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from . import explore, plot
     from .compat.registration import register
     from .engine.session import Session
-    from .explore import record, steer
+    from .explore import edit, record, steer
     from .loading import load, load_model
 
 # MLX on CUDA raises once a process has made 800 different graphs, as any long-lived one does here.
@@ -19,6 +19,7 @@ os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 __all__ = [
     "Error",
     "Session",
+    "edit",
     "explore",
     "load",
     "load_model",
@@ -31,6 +32,7 @@ __all__ = [
 # Imported on first use, since mlx-lm brings in transformers, which takes seconds.
 _HOMES = {
     "Session": ".engine.session",
+    "edit": ".explore",
     "load": ".loading",
     "load_model": ".loading",
     "record": ".explore",

@@ -7,6 +7,7 @@ import pytest
 from launch_count import as_on_a_gpu, mlx_launches
 from mlx.utils import tree_map
 
+from dsv4_mlx import edit
 from dsv4_mlx.backend import tuning
 from dsv4_mlx.bench.launch_log import LaunchLog, stand_in
 from dsv4_mlx.bench.random import LAYOUTS, random_model
@@ -52,6 +53,17 @@ def test_our_own_launches_of_a_decode_step(table, most, context):
     ours, theirs = decode_step("q2", tuning.TABLES[table], context)
     assert ours <= most
     assert not {"Matmul", "Scatter", "GatherMM"} & set(theirs)
+
+
+def test_only_an_edited_layer_launches_more_and_only_inside_the_block():
+    def ours_and_theirs():
+        ours, theirs = decode_step("q2", tuning.METAL, 32769)
+        return ours, theirs.total()
+
+    plain = ours_and_theirs()
+    with edit(flash("q2"), {"layers.9.streams": lambda value, _: -value}):
+        edited = ours_and_theirs()
+    assert sum(plain) < sum(edited) <= sum(plain) + 4 and ours_and_theirs() == plain
 
 
 def test_the_count_sees_hidden_copies_and_passes_over_views():

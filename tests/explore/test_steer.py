@@ -7,8 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.generate import generate_step
 from safetensors.numpy import save_file
-from small_model import small_model, some_tokens
+from small_model import References, small_model, small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import Error, record, steer
@@ -70,6 +71,31 @@ def test_other_scales_and_only_the_layers_named(model, scale):
     np.testing.assert_array_equal(after[0], before[0])
     want = before[1] - scale * np.outer(before[1] @ UNITS[1], UNITS[1])
     np.testing.assert_allclose(after[1], want, atol=1e-5)
+
+
+def test_adding_a_vector_at_chosen_positions(model):
+    before = outputs(model, "ffn")[0]
+    with steer(model, {0: 3 * UNITS[0]}, 2, add=True, positions=[4, 9]):
+        added = outputs(model, "ffn")[0] - before
+    np.testing.assert_allclose(added[[4, 9]], [6 * UNITS[0]] * 2, atol=1e-5)
+    assert not np.delete(added, [4, 9], axis=0).any()
+
+
+def test_positions_hold_through_an_early_exit_and_compiled_steps():
+    model, prompt = small_model_41(), some_tokens(100)
+    model.backend = References()
+    with steer(model, UNITS[0], 20, add=True, positions=[90, 100]):
+        reply, logprobs = zip(*generate_step(mx.array(prompt), model, max_tokens=3), strict=True)
+        logits = model(mx.array([prompt + list(reply[:-1])]))[0, -3:]
+    assert worst(mx.stack(logprobs), logits - mx.logsumexp(logits, -1, keepdims=True)) < 1e-5
+
+
+def test_every_setting_is_in_the_salt(model):
+    salts = set()
+    for options in ({}, {"add": True}, {"positions": 3}, {"positions": range(4)}):
+        with steer(model, UNITS, **options):
+            salts.add(model.hooks.salt)
+    assert len(salts) == 4
 
 
 def test_on_the_kernels(golden, kernels):
@@ -146,6 +172,7 @@ def test_directions_run_from_one_mean_to_the_other(model, at):
         (lambda m: steer(m, [["a"]]), "must be numbers"),
         (lambda m: steer(m, UNITS, float("inf")), "finite"),
         (lambda m: steer(m, UNITS, at="mlp"), "Choose 'ffn'"),
+        (lambda m: steer(m, UNITS, positions=[-1]), "counted from 0"),
         (lambda m: find_directions(m, None, "text", [[1]]), "list of one or more"),
         (lambda m: find_directions(m, None, [[1, 2]], [[1, 2]]), "sets that differ"),
         (lambda m: load_directions(m, None), "not a path"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from small_model import small_model, small_model_41, some_tokens
 
-from dsv4_mlx import Error, plot, record
+from dsv4_mlx import Error, explore, plot, record
 
 LENGTH = 140
 HOSTILE = ['<img src="x">', "$\\frac{", "北", "\u202e\x1b", "&amp;", '"', "</code>", "$x$"]
@@ -31,6 +31,10 @@ def seen(request):
     return model, trace, logits, cache
 
 
+def sweep_of(model):
+    return explore.patching_sweep(model, range(8), [*range(7), 9], lambda x: x[0, -1, 0])
+
+
 FIGURES = {
     "picks": lambda model, trace, words: plot.picks(trace, words),
     "attention": lambda model, trace, words: plot.attention(trace),
@@ -39,6 +43,7 @@ FIGURES = {
     "expert_load": lambda model, trace, words: plot.expert_load(trace),
     "stream_mixing": lambda model, trace, words: plot.stream_mixing(trace),
     "logit_lens": lambda model, trace, words: plot.logit_lens(trace, model, words),
+    "patching": lambda model, trace, words: plot.patching(sweep_of(model), words),
     "cache_size": lambda model, trace, words: plot.cache_size(model),
 }
 
@@ -64,6 +69,13 @@ def test_the_top_of_the_logit_lens_is_the_model_s_own_guess(seen):
     assert [cell.get_text() for cell in cells] == [
         f" w{n}" for n in logits[0, -10:].argmax(-1).tolist()
     ]
+
+
+def test_the_heat_map_shows_what_each_patch_recovered(seen):
+    sweep = sweep_of(seen[0])
+    ax = plot.patching(sweep, Spelling()).axes[0]
+    np.testing.assert_array_equal(ax.images[0].get_array(), sweep.recovered)
+    assert ax.get_xticklabels()[-1].get_text() == " w9 7"
 
 
 def test_mistakes_say_what_to_record(seen):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from ..errors import Error
@@ -153,6 +153,13 @@ class Config:
         if "rope_scaling" in values:
             values["rope_scaling"] = _read_yarn(values["rope_scaling"])
         return read_record(cls, values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `from_dict` reads, ready for JSON."""
+        values: dict[str, Any] = asdict(self) | {"model_type": self.model_type}
+        if self.rope_scaling:
+            values["rope_scaling"]["type"] = "yarn"
+        return values
 
     def __post_init__(self) -> None:
         check_numbers(self)

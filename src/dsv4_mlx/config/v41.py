@@ -122,6 +122,12 @@ class Config41(Config):
             del flat["candidate_source_layer_id"]
         return super().from_dict(flat)
 
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        engram, vision = values.pop("engram") or {}, values.pop("vision")
+        values |= {f"engram_{key}": value for key, value in engram.items()}
+        return values | {"vision_config": vision} if vision else values
+
     def __post_init__(self) -> None:
         super().__post_init__()
         layers, ratios = self.num_hidden_layers, self.compress_ratios

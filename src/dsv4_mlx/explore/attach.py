@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import Any, Generic, TypeVar
 
 import mlx.nn as nn
@@ -38,7 +39,7 @@ class _ReleaseLock:
         return block._held.__exit__
 
 
-class Block(Generic[T]):
+class Block(ContextDecorator, Generic[T]):
     """A `with` block that puts a new hook on the model each time it is entered, and yields `value`.
 
     Blocks can close in any order, as those inside generators do.

@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import numpy as np
 
-from ..engine.prompts import Prompt, encode
 from ..errors import Error
 from ..models import Model
 from ..progress import bar
+from ..runner.gradients import in_transformation
 from . import vector_files
 from .attach import layers_of
 from .catalog import name_of
+from .prompts import Prompts, encode_all
 from .recording import record
 
 SUBLAYERS = ("attn", "ffn")
@@ -24,7 +25,6 @@ SUBLAYERS = ("attn", "ffn")
 FilePath: TypeAlias = str | os.PathLike[str]
 Vectors: TypeAlias = mx.array | np.ndarray | Sequence[Any]
 Directions: TypeAlias = Vectors | Mapping[int, Vectors] | FilePath
-Prompts: TypeAlias = Sequence[Prompt]
 
 
 def find_directions(
@@ -37,16 +37,21 @@ def find_directions(
     """
     if at not in SUBLAYERS:
         raise Error(f"Directions are found at one output, 'ffn' or 'attn', not at {at!r}.")
+    if in_transformation():
+        raise Error(
+            "`find_directions` has no gradient. Call it outside mx.grad, or take the means of "
+            "dsv4_mlx.record's values, which have."
+        )
     layers = layers_of(model)
     sets = [
-        _encoded(model, tokenizer, target, "target"),
-        _encoded(model, tokenizer, contrast, "contrast"),
+        encode_all(model, tokenizer, target, "target"),
+        encode_all(model, tokenizer, contrast, "contrast"),
     ]
     means = np.zeros((2, *_shape(model)))
     with bar("Reading prompts", sum(map(len, sets)), "prompt") as progress:
         for mean, prompts in zip(means, sets, strict=True):
             for ids in prompts:
-                # The head is never computed, and only one token is kept, however long the prompt.
+                # All but the last token go into a cache first, so only that one is recorded.
                 cache = model.make_cache()
                 if len(ids) > 1:
                     model(mx.array([ids[:-1]]), cache)
@@ -57,7 +62,7 @@ def find_directions(
                 progress.update()
             mean /= len(prompts)
     difference = means[0] - means[1]
-    # What is left of equal means is rounding, which must not be blown up to length 1.
+    # Equal means differ only by rounding error, which must not be scaled up to a unit vector.
     sizes = np.linalg.norm(means[0], axis=1)
     difference[np.linalg.norm(difference, axis=1) <= 1e-6 * sizes] = 0
     if not difference.any():
@@ -75,8 +80,8 @@ def save_directions(model: Model, path: FilePath, directions: Directions) -> Non
     vector_files.write(path, unit_directions(model, directions))
 
 
-def unit_directions(model: Model, directions: Directions) -> np.ndarray:
-    """float32 `[layers, hidden]`, each row of length 1 or 0."""
+def layer_vectors(model: Model, directions: Directions) -> np.ndarray:
+    """float64 `[layers, hidden]`, from any of the forms that `steer` takes."""
     layers, hidden = shape = _shape(model)
     if isinstance(directions, str | os.PathLike):
         vectors = vector_files.read(directions, shape).astype(np.float64)
@@ -88,8 +93,14 @@ def unit_directions(model: Model, directions: Directions) -> np.ndarray:
             vectors[layer] = _numbers(vector, [(hidden,)])
     else:
         vectors = np.broadcast_to(_numbers(directions, [shape, (hidden,)]), shape)
+    return vectors
+
+
+def unit_directions(model: Model, directions: Directions) -> np.ndarray:
+    """float32 `[layers, hidden]`, each row of length 1 or 0."""
+    vectors = layer_vectors(model, directions)
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    # Unit vectors pass untouched, so that they have one digest before and after a save.
+    # Unit vectors are not rescaled, so they keep their bits, and their caches, through a save.
     lengths[(lengths == 0) | (abs(lengths - 1) < 1e-6)] = 1
     return (vectors / lengths).astype(np.float32)
 
@@ -115,12 +126,3 @@ def _numbers(given: Any, shapes: list[tuple[int, ...]]) -> np.ndarray:
     if not np.isfinite(vectors).all():
         raise Error("The directions hold NaN or infinity. Use zeros for a layer to leave alone.")
     return vectors
-
-
-def _encoded(model: Model, tokenizer: Any, prompts: Prompts, role: str) -> list[list[int]]:
-    if isinstance(prompts, str) or not isinstance(prompts, Sequence) or not prompts:
-        raise Error(f"`{role}` must be a list of one or more prompts, not {prompts!r:.60}.")
-    encoded = [encode(prompt, tokenizer, model.config, {}) for prompt in prompts]
-    if any(each.images for each in encoded):
-        raise Error(f"`{role}` holds an image. Directions are found from text only.")
-    return [each.tokens.tolist() for each in encoded]

@@ -16,7 +16,7 @@ from ..config.presets import variant_of
 from ..models import Model
 from ..progress import amount
 from .attach import layers_of
-from .catalog import KINDS, name_of, split
+from .catalog import EMBED, KINDS, name_of, split
 from .text import token_texts, tokens_text
 from .trace import Trace
 
@@ -67,7 +67,7 @@ def model_html(model: Model) -> str:
         f"{config.num_attention_heads} heads. {amount(weights)} of weights{kept}, and "
         f"{sum(per_token.values()):,.0f} bytes of cache a token. "
         f"{str(model.dtype).removeprefix('mlx.core.')} on the {model.backend.name} backend"
-        f"{', steered' if model.hooks.salt else ''}.",
+        f"{', steered or edited' if model.hooks.salt else ''}.",
         f'<div style="margin:6px 0">{chips}<br>{key}</div>',
         _table(["Layers", "A token attends to", "Experts", "Cache a token, each layer"], rows),
     )
@@ -108,7 +108,7 @@ def cache_html(cache: Sequence[LayerCache]) -> str:
         "for rewinding. The table is for each layer."
     )
     if any(digest for history in histories for digest in history.read_under(0)):
-        summary += " Some tokens were read under steering."
+        summary += " Some tokens were read under steering or an edit."
     header = ["Layers", "Ratio", "Window rows", "Compressed rows", "Index keys", "Open group"]
     rows = [[_runs(numbers), *cells] for cells, numbers in groups.items()]
     return _panel("Cache", summary, _table([*header, "In use", "Allocated"], rows))
@@ -123,7 +123,7 @@ def trace_html(trace: Trace, tokenizer: Any) -> str:
     rows = [
         [
             name_of("N", kind),
-            _runs(numbers),
+            "-" if kind == EMBED else _runs(numbers),
             str(list(shape)),
             amount(4 * math.prod(shape) * len(numbers)),
             f"{KINDS[kind].meaning}: [batch, {KINDS[kind].axes}]",

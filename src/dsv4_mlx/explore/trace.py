@@ -1,8 +1,9 @@
-"""What `record` keeps: the pieces of each value, joined when they are asked for."""
+"""What `record` keeps: the segments of each value, joined when they are asked for."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,8 @@ import numpy as np
 from ..cache.tokens import Tokens
 from ..config import Config
 from ..errors import Error
+from ..runner.gradients import in_transformation
+from . import trace_files
 from .catalog import KINDS, split, suggestions
 
 if TYPE_CHECKING:
@@ -24,10 +27,20 @@ class NotRecorded(Error, KeyError):
 
 
 class Segment(NamedTuple):
+    """One batch row's part of a value, from one forward pass."""
+
     row: int
     start: int
     """Where it begins on the joined value's second axis."""
     values: np.ndarray
+    differentiable: mx.array | None = None
+    """If it was recorded under `mx.grad`: the same values, still attached to their graph."""
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Its place in the joined value."""
+        first, *rest = self.values.shape
+        return self.row, slice(self.start, self.start + first), *(slice(n) for n in rest)
 
 
 class Pass(NamedTuple):
@@ -37,9 +50,7 @@ class Pass(NamedTuple):
     """How many tokens of the trace come before it."""
     tokens: np.ndarray
     positions: np.ndarray
-    earlier: Sequence[Tokens]
-    """For each batch row, the ids that its cache had read."""
-    pieces: dict[str, list[Segment]]
+    segments: dict[str, list[Segment]]
 
 
 class Trace(Mapping[str, mx.array]):
@@ -53,6 +64,8 @@ class Trace(Mapping[str, mx.array]):
         self._names = list(names)
         self._passes: list[Pass] = []
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._prefixes: dict[tuple[int, int], Tokens] = {}
+        """By batch row and index in the trace: the ids that came before that token."""
 
     @property
     def tokens(self) -> mx.array:
@@ -75,8 +88,41 @@ class Trace(Mapping[str, mx.array]):
 
         return Html(trace_html(self, tokenizer))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a safetensors file, with one tensor for each name."""
+        values = {name: self._joined(name) for name in self}
+        tokens, positions = self._per_token("tokens"), self._per_token("positions")
+        # Most passes go on from the one before, and their prefix follows from the tokens.
+        prefixes, so_far = {}, dict.fromkeys(range(len(tokens)), (0, Tokens().read()))
+        for (row, start), held in self._prefixes.items():
+            (since, earlier), prefix = so_far[row], held.read()
+            between = tokens[row, since:start]
+            if not np.array_equal(prefix, np.concatenate([earlier, between[between >= 0]])):
+                prefixes[row, start], so_far[row] = prefix, (start, prefix)
+        stored = trace_files.Stored(self.config, values, tokens, positions, prefixes)
+        trace_files.write(path, stored)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """The trace in a file that `save` wrote. It needs no model."""
+        config, values, tokens, positions, prefixes = trace_files.read(path)
+        segments = {
+            name: [Segment(row, 0, each) for row, each in enumerate(value)]
+            for name, value in values.items()
+        }
+        trace = cls(config, list(values))
+        shapes = {name: value.shape for name, value in values.items()}
+        trace._append(Pass(0, tokens, positions, segments), shapes)
+        trace._prefixes = {at: Tokens(ids) for at, ids in sorted(prefixes.items())}
+        return trace
+
     def __getitem__(self, name: str) -> mx.array:
-        return mx.array(self._joined(name))
+        joined = mx.array(self._joined(name))
+        if in_transformation():
+            for segment in self._segments(name):
+                if segment.differentiable is not None and segment.values.size:
+                    joined[segment.place] = segment.differentiable
+        return joined
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -97,13 +143,25 @@ class Trace(Mapping[str, mx.array]):
     def _length(self) -> int:
         return self._passes[-1].start + self._passes[-1].tokens.shape[1] if self._passes else 0
 
+    def _append(
+        self, done: Pass, shapes: dict[str, tuple[int, ...]], prefixes: Sequence[Tokens] = ()
+    ) -> None:
+        """Add a finished pass. `prefixes` holds what each batch row's cache had read before it."""
+        self._prefixes |= {(row, done.start): ids for row, ids in enumerate(prefixes)}
+        self._passes.append(done)
+        self._shapes = shapes
+
     def _per_token(self, field: str) -> np.ndarray:
+        """The `tokens` or the `positions` of all the passes."""
         batch = max((len(each.tokens) for each in self._passes), default=0)
         joined = np.full((batch, self._length), -1, np.int32)
         for each in self._passes:
             rows, count = each.tokens.shape
             joined[:rows, each.start : each.start + count] = getattr(each, field)
         return joined
+
+    def _segments(self, name: str) -> list[Segment]:
+        return [segment for each in self._passes for segment in each.segments[name]]
 
     def _joined(self, name: str) -> np.ndarray:
         if name not in self:
@@ -113,15 +171,15 @@ class Trace(Mapping[str, mx.array]):
             )
         if not self._passes:
             raise NotRecorded("This trace is empty. Call the model inside the `with` block.")
-        pieces = [piece for each in self._passes for piece in each.pieces[name]]
-        joined = np.full(self._shapes[name], KINDS[split(name)[1]].fill, pieces[0].values.dtype)
-        for row, start, values in pieces:
-            first, *rest = values.shape
-            joined[row, start : start + first][(slice(None), *(slice(n) for n in rest))] = values
+        segments = self._segments(name)
+        joined = np.full(self._shapes[name], KINDS[split(name)[1]].fill, segments[0].values.dtype)
+        for segment in segments:
+            joined[segment.place] = segment.values
         return joined
 
     def _context(self, row: int, token: int) -> list[int]:
         """The ids of a recorded token and of all before it in its sequence, recorded or not."""
-        each = next(each for each in reversed(self._passes) if each.start <= token)
-        earlier = each.earlier[row].read().tolist()
-        return earlier + each.tokens[row, : token - each.start + 1].tolist()
+        start = max((at for each, at in self._prefixes if each == row and at <= token), default=0)
+        since = self._per_token("tokens")[row, start : token + 1]
+        prefix = self._prefixes.get((row, start), Tokens())
+        return prefix.read().tolist() + since[since >= 0].tolist()

@@ -1,7 +1,7 @@
 """Files of steering directions, float32 `[layers, hidden]`.
 
 Ours are safetensors, with the tensor `directions` and the format's version in the metadata.
-Those of ds4 are the bare values, little-endian, with no header.
+Those of ds4, a C engine for these models, are the bare values: little-endian, with no header.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
+from ..engine.disk_cache import path_of
 from ..errors import Error
+from .files import is_format, write_tensors
 
 _VERSION_KEY, _VERSION = "dsv4_mlx.directions", "1"
 _TENSOR = "directions"
@@ -27,30 +28,22 @@ _ADVICE = {
 
 def write(path: str | os.PathLike[str], units: np.ndarray) -> None:
     """Replace the file in one step."""
-    file = _file(path)
+    file = path_of(path)
     if file.suffix.lower() == ".f32":
         raise Error(
             f"ds4 would take {path} for one of its own files. Name it *.safetensors, or write one "
             "for ds4 with numpy.array(directions).tofile(path)."
         )
-    partial = file.parent / f".{file.name}.{os.getpid()}.partial"
-    try:
-        try:
-            partial.write_bytes(save({_TENSOR: units}, {_VERSION_KEY: _VERSION}))
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    write_tensors(file, {_TENSOR: units}, {_VERSION_KEY: _VERSION})
 
 
 def read(path: str | os.PathLike[str], shape: tuple[int, int]) -> np.ndarray:
     """A file of either kind, whatever its name, for a model of that shape."""
-    file = _file(path)
+    file = path_of(path)
     try:
         with file.open("rb") as stream:
-            size, bare = file.stat().st_size, 4 * shape[0] * shape[1]
-            data = stream.read(bare) if size == bare else None
+            size, ds4_size = file.stat().st_size, 4 * shape[0] * shape[1]
+            data = stream.read(ds4_size) if size == ds4_size else None
     except OSError as error:
         raise Error(
             f"Cannot read the steering file {path}: {error.strerror}. Check the path."
@@ -61,7 +54,7 @@ def read(path: str | os.PathLike[str], shape: tuple[int, int]) -> np.ndarray:
         if data is None:
             raise Error(
                 f"{path} is not a steering file for this model: it is not a whole safetensors "
-                f"file, and it has {size:,} bytes where one of ds4's would have {bare:,} "
+                f"file, and it has {size:,} bytes where one of ds4's would have {ds4_size:,} "
                 f"({shape[0]} layers of {shape[1]} float32 values). "
                 + _ADVICE.get(file.suffix.lower(), _REMAKE)
             ) from None
@@ -80,13 +73,8 @@ def read(path: str | os.PathLike[str], shape: tuple[int, int]) -> np.ndarray:
 
 def _read_ours(file: Path, shape: tuple[int, int]) -> np.ndarray:
     with safe_open(file, "numpy") as stored:
-        version, tensors = (stored.metadata() or {}).get(_VERSION_KEY), stored.keys()
-        if version not in (None, _VERSION):
-            raise Error(
-                f"{file} has version {version!r:.20} of the steering format, and this dsv4-mlx "
-                f"reads version {_VERSION}. Upgrade dsv4-mlx."
-            )
-        if version is None or _TENSOR not in tensors:
+        ours = is_format(file, stored.metadata() or {}, _VERSION_KEY, _VERSION, "steering")
+        if not ours or _TENSOR not in stored.keys():  # noqa: SIM118
             raise Error(f"{file} holds tensors, but no steering directions. {_REMAKE}")
         held = stored.get_slice(_TENSOR)
         if (held.get_dtype(), tuple(held.get_shape())) != ("F32", shape):
@@ -95,9 +83,3 @@ def _read_ours(file: Path, shape: tuple[int, int]) -> np.ndarray:
                 f"model needs F32 of shape {list(shape)}. {_ADVICE['.f32']}"
             )
         return stored.get_tensor(_TENSOR)
-
-
-def _file(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise Error(f"{path!r:.60} is not a path. Pass a string or a pathlib.Path.")
-    return Path(os.path.expanduser(path))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -66,12 +68,13 @@ def hook_mix(step: Step, sublayer: str, mix: mx.array) -> mx.array:
     return mx.concatenate(rows, axis=2) if step.edited(*kinds) else mix
 
 
-def hook_streams(step: Step, streams: Streams, connection: HyperConnection, norm: Norm) -> Streams:
+def hook_streams(
+    step: Step, streams: Streams, write: Callable[[Streams, Backend], mx.array], lagged: bool
+) -> Streams:
     """The hook point after a layer, where the pending output is written early if it is wanted."""
     if not step.hooked("streams"):
         return streams
-    # Any Hyper-Connection can do the write, and it then rounds just as the next layer's would.
-    edited = step.hook("streams", connection(streams, norm, step.backend)[0])
+    edited = step.hook("streams", write(streams, step.backend))
     if not step.edited("streams"):
         return streams
-    return Streams.of(edited, streams.shares if connection.lagged else None)
+    return Streams.of(edited, streams.shares if lagged else None)

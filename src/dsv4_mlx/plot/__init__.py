@@ -8,6 +8,7 @@ from .attending import attention, attention_shares, pooling
 from .indexer import picks
 from .layers import expert_load, logit_lens, stream_mixing
 from .sizes import cache_size
+from .sweeps import patching
 
 __all__ = [
     "attention",
@@ -15,6 +16,7 @@ __all__ = [
     "cache_size",
     "expert_load",
     "logit_lens",
+    "patching",
     "picks",
     "pooling",
     "stream_mixing",

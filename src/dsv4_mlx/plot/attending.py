@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..explore import Trace
+from ..explore.lookup import index_in, layers_with, one_layer, real_values, tokens_in, values
 from ..explore.text import token_texts, tokens_text
 from .canvas import (
     COMPRESSED,
@@ -18,7 +19,6 @@ from .canvas import (
     short,
     whole_numbers,
 )
-from .lookup import index_in, layers_with, one_layer, real_values, tokens_in, values
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

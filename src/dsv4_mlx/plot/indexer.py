@@ -10,9 +10,9 @@ import numpy as np
 
 from ..explore import Trace
 from ..explore.catalog import name_of
+from ..explore.lookup import index_in, one_layer, tokens_in, values
 from ..explore.text import token_texts, tokens_text
 from .canvas import ADVANCE, WINDOW, as_text, cells, drawable, new_figure, short, whole_numbers
-from .lookup import index_in, one_layer, tokens_in, values
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 import numpy as np
 
-from ..errors import Error
+from .. import explore
 from ..explore import Trace
-from ..explore.attach import layers_of
+from ..explore.lens import lens_layers
+from ..explore.lookup import index_in, layers_with, real_values, tokens_in
 from ..explore.text import token_texts
-from ..layers.linear import project
 from ..models import Model
-from ..ops.hyper_mix import Streams
 from .canvas import as_text, label_layers, new_figure, short, whole_numbers
-from .lookup import index_in, layers_with, real_values, tokens_in, values
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,20 +91,13 @@ def logit_lens(
 
     It shows ten tokens, ending with `token`. For V4.1 it also needs `ffn.read`.
     """
-    layers = layers_with(trace, "streams")
-    if trace.config.plan(0).lagged:
-        layers = layers_with(trace, "streams", "ffn.read")
-    layers_of(model)
-    if model.config != trace.config:
-        raise Error("The trace is of another model. Pass the one that was recorded.")
+    layers = lens_layers(trace, model)
     indices, positions = tokens_in(trace, batch)
     stop = index_in(len(indices), token, "token") + 1
     span = slice(max(stop - _LENS_TOKENS, 0), stop)
     indices, positions = indices[span], positions[span]
-    predictions = [
-        _predict(model, _streams(trace, n, (batch, indices), model.dtype)) for n in layers
-    ]
-    best, probs = (np.array(part) for part in zip(*predictions, strict=True))
+    every = mx.softmax(explore.logit_lens(trace, model, indices.tolist())[:, batch], axis=-1)
+    best, probs = np.array(every.argmax(axis=-1)), np.array(every.max(axis=-1))
 
     figure = new_figure(
         "Logit lens: the likeliest next token after each layer",
@@ -126,16 +117,3 @@ def logit_lens(
     label_layers(ax.yaxis, layers)
     figure.colorbar(drawn, label="probability", aspect=30)
     return figure
-
-
-def _streams(trace: Trace, layer: int, at: Any, dtype: mx.Dtype) -> Streams:
-    streams = mx.array(values(trace, layer, "streams")[at][None]).astype(dtype)
-    lagged = trace.config.plan(layer).lagged
-    return Streams.of(streams, mx.array(values(trace, layer, "ffn.read")[at]) if lagged else None)
-
-
-def _predict(model: Model, streams: Streams) -> tuple[np.ndarray, np.ndarray]:
-    """The top token and its probability, from the final mix, norm and head on these streams."""
-    x = model.hc_head(streams, model.norm, model.backend)[1]
-    probs = np.array(mx.softmax(project(model.backend, x, precise=[model.head])[0][0], axis=-1))
-    return probs.argmax(axis=-1), probs.max(axis=-1)

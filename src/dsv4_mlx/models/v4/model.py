@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import mlx.nn as nn
 
+from ...backend import Backend
 from ...cache import LayerCache, Step
 from ...config import Config, LayerPlan
 from ...hooks import BEFORE_LAYERS
@@ -108,7 +109,11 @@ class Block(nn.Module):
         values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
         output = self.ffn(step.hook("ffn.input", x), step)
         streams = self._pending("ffn", values, output, mix, step)
-        return hook_streams(step, streams, self.hc_ffn, self.ffn_norm)
+        return hook_streams(step, streams, self._write, self.plan.lagged)
+
+    def _write(self, streams: Streams, backend: Backend) -> mx.array:
+        """For hooks: the pending write, rounded as the next layer's Hyper-Connection would."""
+        return self.hc_ffn(streams, self.ffn_norm, backend)[0]
 
     def _pending(
         self, name: str, values: mx.array, output: mx.array, mix: mx.array, step: Step

@@ -22,6 +22,8 @@ class LaggedBlock(Block):
     """Early exit stops a prompt's tokens after `begin` of the decoder's first layer."""
 
     attention = SharedAttention
+    before_engram = False
+    """Whether the next layer has Engram, and so does the pending write in plain MLX."""
 
     def __init__(self, config: Config41, plan: LayerPlan, table: int | None = None) -> None:
         """`table` is the number of its Engram table, if it has one."""
@@ -45,6 +47,9 @@ class LaggedBlock(Block):
         x = step.hook("attn.input", x)
         self.attn.make_rows(x, step, cache)
         return values, x, mix
+
+    def _write(self, streams: Streams, backend: Backend) -> mx.array:
+        return streams.written() if self.before_engram else super()._write(streams, backend)
 
 
 class VisionRouter(Router):

@@ -52,7 +52,9 @@ class DeepseekV41(DeepseekV4):
         config = self.config
         tables = config.engram.layer_ids if config.engram else ()
         table = tables.index(number) if number in tables else None
-        return LaggedBlock(config.of_layer(number), config.plan(number), table)
+        block = LaggedBlock(config.of_layer(number), config.plan(number), table)
+        block.before_engram = any(plan.engram for plan in config.plans[number + 1 : number + 2])
+        return block
 
     def embed_tokens(self, step: Step) -> Streams:
         x, copies = look_up(self.embed, step.tokens, self.dtype), self.config.hc_mult

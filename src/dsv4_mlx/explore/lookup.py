@@ -1,4 +1,4 @@
-"""Finds in a trace what a figure needs, or says what to record."""
+"""Finds in a trace what a figure or the logit lens needs, or says what to record."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from numbers import Integral
 import numpy as np
 
 from ..errors import Error
-from ..explore import Trace
-from ..explore.catalog import KINDS, name_of
+from .catalog import KINDS, name_of
+from .trace import Trace
 
 
 def layers_with(trace: Trace, *kinds: str) -> list[int]:
@@ -18,6 +18,8 @@ def layers_with(trace: Trace, *kinds: str) -> list[int]:
             f"This needs a trace, not a {type(trace).__name__}. "
             "Pass the one from `with dsv4_mlx.record(model, ...) as trace`."
         )
+    if not trace._passes:
+        raise Error("This trace is empty. Call the model inside the `with` block.")
     found = []
     for layer, plan in enumerate(trace.config.plans):
         held = [name_of(layer, kind) in trace for kind in kinds if KINDS[kind].occurs_in(plan)]
@@ -25,7 +27,7 @@ def layers_with(trace: Trace, *kinds: str) -> list[int]:
             found.append(layer)
     if not found:
         patterns = ", ".join(f'"{name_of("*", kind)}"' for kind in kinds)
-        raise Error(f"The trace lacks what this figure shows. Use record(model, {patterns}).")
+        raise Error(f"The trace lacks values that this needs. Use record(model, {patterns}).")
     return found
 
 
@@ -54,14 +56,13 @@ def real_values(trace: Trace, layers: list[int], kind: str) -> list[np.ndarray]:
 def tokens_in(trace: Trace, batch: int) -> tuple[np.ndarray, np.ndarray]:
     """The trace indices of a batch row's tokens, without padding, and their sequence positions."""
     positions = trace._per_token("positions")
-    if not positions.size:
-        raise Error("This trace is empty. Call the model inside the `with` block.")
     row = positions[index_in(len(positions), batch, "batch row")]
     return np.flatnonzero(row >= 0), row[row >= 0]
 
 
-def index_in(count: int, index: int, noun: str) -> int:
+def index_in(count: int, index: int, noun: str, holder: str = "the trace") -> int:
+    """`index` as a number from 0, if it is one of `count`. A negative one counts from the end."""
     if not isinstance(index, Integral) or not -count <= index < count:
         advice = f"Choose from 0 to {count - 1}." if count else "Record a longer text."
-        raise Error(f"There is no {noun} {index!r}: the trace has {count}. {advice}")
+        raise Error(f"There is no {noun} {index!r}: {holder} has {count}. {advice}")
     return index % count
