@@ -17,32 +17,42 @@ from dsv4_mlx.explore.catalog import KINDS
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+EXPERIMENTS = ROOT / "docs" / "experiments.md"
 NEEDS_A_CHECKPOINT = re.compile(r"^[^#\n]*(path/to|\.gguf|deepseek-ai/)", re.MULTILINE)
 
+# For each notebook: how many figures it has, and the printed results that its text speaks of.
+NOTEBOOKS = {
+    "getting-started": (4, r"\([1-9]\d* cached"),
+    "compressed-attention": (
+        5,
+        r"row +0 [^\n]*Darcy'\nrow +11 [^\n]*Elizabeth.*As it is: +' Darcy'.*"
+        r"Rows hidden:(?![^\n]*Darcy).*sum +1\.000",
+    ),
+    "steering-and-forking": (
+        0,
+        r"scale 0.* that she .*scale 2.* that he (.*\([1-9]\d+ of \d+ tokens reused){3}",
+    ),
+    "finding-a-head": (
+        1,
+        r"layer 3 head 3 recovers (89|9\d)%.* 9\d% ' Anne'.*that head: (5[7-9]|6[0-3])%.*"
+        r"Every head: +2\..*Without that head: +0\..*Without the others: +2\.",
+    ),
+}
 
-def run_notebook(name):
-    """Its figures and its printed text."""
-    notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": EXAMPLES}}).execute()
+
+def assert_shows(notebook, figures, results):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    figures = sum("image/png" in output.get("data", ()) for output in outputs)
-    return figures, "".join(o.text for o in outputs if o.get("name") == "stdout")
+    text = "".join(output.text for output in outputs if output.get("name") == "stdout")
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == figures
+    assert re.search(results, text, re.DOTALL), text
 
 
-def test_getting_started():
-    figures, text = run_notebook("getting-started")
-    assert figures == 4 and re.search(r"\([1-9]\d* cached", text)
-
-
-def test_compressed_attention():
-    figures, text = run_notebook("compressed-attention")
-    assert figures == 5 and re.search(r"sum +1\.000", text)
-
-
-def test_steering_and_forking():
-    _, text = run_notebook("steering-and-forking")
-    assert re.search(r"scale 0.* that she .*scale 2.* that he ", text, re.DOTALL)
-    assert len(re.findall(r"\([1-9]\d+ of \d+ tokens reused", text)) == 3
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_holds_its_results_and_gives_them_again(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert_shows(notebook, *NOTEBOOKS[path.stem])
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": EXAMPLES}}).execute()
+    assert_shows(notebook, *NOTEBOOKS[path.stem])
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
@@ -69,7 +79,22 @@ def snippets(page):
     return [code for code in found if not NEEDS_A_CHECKPOINT.search(code)]
 
 
-@pytest.mark.parametrize("page", [README, *filter(snippets, MANUAL)], ids=lambda path: path.name)
+def test_each_experiment_is_ten_lines_and_prints_the_number_in_its_comment(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    blocks = snippets(EXPERIMENTS)
+    assert max(len(re.findall(r".+", code)) for code in blocks) <= 10
+    exec("\n".join(blocks), {})
+    stated = [float(number) for number in re.findall(r"print\(.*  # (\S+)", "\n".join(blocks))]
+    assert list(map(float, capsys.readouterr().out.split())) == pytest.approx(stated, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [README, *(page for page in MANUAL if snippets(page) and page != EXPERIMENTS)],
+    ids=lambda path: path.name,
+)
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

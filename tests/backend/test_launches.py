@@ -56,14 +56,13 @@ def test_our_own_launches_of_a_decode_step(table, most, context):
 
 
 def test_only_an_edited_layer_launches_more_and_only_inside_the_block():
-    def ours_and_theirs():
-        ours, theirs = decode_step("q2", tuning.METAL, 32769)
-        return ours, theirs.total()
-
-    plain = ours_and_theirs()
+    ours, theirs = decode_step("q2", tuning.METAL, 32769)
     with edit(flash("q2"), {"layers.9.streams": lambda value, _: -value}):
-        edited = ours_and_theirs()
-    assert sum(plain) < sum(edited) <= sum(plain) + 4 and ours_and_theirs() == plain
+        edited = decode_step("q2", tuning.METAL, 32769)
+    # One more Hyper-Connection writes the streams. MLX negates them and resets the pending mix.
+    assert edited[0] == ours + 2
+    assert edited[1] - theirs == {"Negative": 1, "Arange": 2, "Equal": 1, "AsType": 2}
+    assert decode_step("q2", tuning.METAL, 32769) == (ours, theirs)
 
 
 def test_the_count_sees_hidden_copies_and_passes_over_views():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
 from safetensors.numpy import save_file
-from small_model import References, small_model, small_model_41, some_tokens, worst
+from small_model import small_model, small_model_41, some_tokens, worst
 
 import dsv4_mlx
 from dsv4_mlx import Error, record, steer
@@ -81,9 +81,8 @@ def test_adding_a_vector_at_chosen_positions(model):
     assert not np.delete(added, [4, 9], axis=0).any()
 
 
-def test_positions_hold_through_an_early_exit_and_compiled_steps():
+def test_positions_hold_through_an_early_exit():
     model, prompt = small_model_41(), some_tokens(100)
-    model.backend = References()
     with steer(model, UNITS[0], 20, add=True, positions=[90, 100]):
         reply, logprobs = zip(*generate_step(mx.array(prompt), model, max_tokens=3), strict=True)
         logits = model(mx.array([prompt + list(reply[:-1])]))[0, -3:]
@@ -122,6 +121,17 @@ def test_compiled_steps_follow_the_steering(monkeypatch):
                 results.append(np.array(model(TOKENS[:, :1], fork(cache))))
     np.testing.assert_allclose(results[4:], results[:4], atol=1e-5)
     assert not np.allclose(results[1], results[2], atol=1e-3)
+
+
+def test_one_compiled_step_serves_steered_and_unsteered_positions(monkeypatch):
+    model = small_model(num_hidden_layers=1, compress_ratios=[0])
+    cache = model.make_cache()
+    with steer(model, UNITS[0], 20, add=True, positions=5):
+        want = model(TOKENS[:, :7])[:, 4:]
+        model(TOKENS[:, :4], cache)
+        monkeypatch.setattr(Backend, "compiles", True)
+        steps = [model(TOKENS[:, n : n + 1], cache) for n in (4, 5, 6)]
+    assert worst(mx.concatenate(steps, axis=1), want) < 1e-5
 
 
 def test_nothing_stays_attached(model):

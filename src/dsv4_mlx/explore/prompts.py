@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -20,8 +21,8 @@ Prompts: TypeAlias = Sequence[Prompt]
 def as_batch(tokens: Any) -> mx.array:
     """`[batch, tokens]`, from that or from a flat list of ids."""
     tokens = tokens.tolist() if isinstance(tokens, mx.array | np.ndarray) else tokens
-    flat = isinstance(tokens, list | tuple) and not any(isinstance(n, list) for n in tokens[:1])
-    return as_token_ids([list(tokens)] if flat else tokens)
+    flat = isinstance(tokens, Sequence) and all(isinstance(n, Integral) for n in tokens)
+    return as_token_ids([[int(n) for n in tokens]] if flat else tokens)
 
 
 def one_prompt(tokens: Any) -> mx.array:

@@ -30,7 +30,7 @@ def record(model: Model, *patterns: str, max_bytes: float = 2e9) -> AbstractCont
     """A `with` block that keeps named values from every call of the model inside it.
 
         with record(model, "layers.*.attn.selected") as trace:
-            mlx_lm.generate(model, tokenizer, "It was")
+            mlx_lm.generate(model, tokenizer, prompt)
         trace["layers.2.attn.selected"]  # [batch, tokens, k]
 
     Args:

@@ -44,5 +44,5 @@ def patching(sweep: Sweep, tokenizer: Any) -> Figure:
     else:
         ax.set_yticks(range(len(layers)), sweep.names, fontsize=8)
         ax.set_ylabel("name")
-    figure.colorbar(drawn, label="recovered (0: unpatched, 1: the source)")
+    figure.colorbar(drawn, label="recovered (1: all)")
     return figure
