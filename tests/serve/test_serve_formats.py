@@ -78,6 +78,10 @@ def test_the_model_is_shown_the_schema_and_reasons_freely_before_it(path):
     assert f"{releases.BEFORE_SCHEMA}{json.dumps(RAIN)}{releases.USER}" in session.prompt_text
 
 
+def test_the_agents_sdk_s_default_verbosity_is_accepted():
+    assert text_of(RESPONSES, scripted(RESPONSES, "Yes.", text={"verbosity": "low"})[0]) == "Yes."
+
+
 def test_json_object_lets_nothing_follow_the_object():
     def script(prompt):
         return "" if "[1]}" in prompt else '{"a": [1]}, I think.'

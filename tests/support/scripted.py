@@ -108,7 +108,7 @@ class ScriptedSession:
         self.calls = self.closed = 0
         self.prefilled = threading.Event()
         self.prefilled.set()
-        self.model = SimpleNamespace(backend=Backend())
+        self.model = SimpleNamespace(backend=Backend(), streaming=None)
 
     def _warm_up(self, rows=1):
         """It has no kernels to prepare."""
@@ -120,7 +120,7 @@ class ScriptedSession:
         return Encoded(np.array(encode_chat(self.tokenizer, prompt, **chat) if chat else prompt))
 
     def _generation(self, prompt, picker, max_tokens, stop, score_prompt):
-        return Generation(None, None, prompt, picker, Reply(self.tokenizer, stop, max_tokens))
+        return Generation(self.model, None, prompt, picker, Reply(self.tokenizer, stop, max_tokens))
 
     def reply_to(self, prompt):
         self.prompt = prompt

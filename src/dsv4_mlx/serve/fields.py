@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..engine.logprobs import MAX_TOP
+from .readers.content import log_once
 from .refusal import Refusal
 
 Rule = Callable[[Any, str], None]
@@ -83,6 +84,13 @@ def _biases(value: Any, where: str) -> None:
         number(-100, 100)(bias, f"{where}.{token:.20}")
 
 
+def _verbosity(value: Any, where: str) -> None:
+    """OpenAI's Agents SDK sends one by default, so it cannot be refused."""
+    only("low", "medium", "high", why="it is not a verbosity")(value, where)
+    if value != "medium":
+        log_once("verbosity is passed over: the model has no such setting.")
+
+
 def _stop(value: Any, where: str) -> None:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, list) or len(stops) > 16:
@@ -154,7 +162,7 @@ CHAT = record(
     logprobs=only(True, False, why="it is true or false here, and top_logprobs is the number"),
     top_logprobs=_TOP,
     modalities=only(["text"], why="the model writes only text"),
-    verbosity=only("medium", why="the model has no such setting"),
+    verbosity=_verbosity,
 )
 RESPONSES = record(
     **_OPENAI,
@@ -165,7 +173,7 @@ RESPONSES = record(
     tool_choice=anything,
     parallel_tool_calls=_FLAG,
     reasoning=record(effort=anything, summary=anything),
-    text=record(format=anything, verbosity=only("medium", why="the model has no such setting")),
+    text=record(format=anything, verbosity=_verbosity),
     # Clients ask for this so as to send reasoning back later. Ours can be, as plain text.
     include=each(
         only("reasoning.encrypted_content", LOGPROBS_INCLUDED, why="there is no such output")
