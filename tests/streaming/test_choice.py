@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -134,6 +135,8 @@ def test_info_on_flash_q2_for_three_macs(q2, info, monkeypatch):
     text = on(64)
     assert "streamed from disk, keeping 36.7 GB of 77.9 GB" in text
     assert re.search(r"Estimate +about 12 tokens a second, .* 6\.0 GB/s and 88% hits", text)
+    page = (Path(__file__).parents[2] / "docs" / "which-model.md").read_text("utf-8")
+    assert "| 64 GB | M4 Max | Streams, 37 GB: 12 |" in page
     assert re.search(r"wired_limit_mb=57344`.*\n.*keeping 45\.3 GB", text)
     assert re.search(r"wired_limit_mb=90112`.*\n.*run resident", on(96))
 

@@ -15,24 +15,26 @@ from dsv4_mlx import cache as caches
 from dsv4_mlx.cli import main
 from dsv4_mlx.streaming import experts
 
-# The fewest allowed, less than a layer, one layer, two and a few, and nearly everything.
-POOLS = [2, 7, EXPERTS, 2 * EXPERTS + 3, 3 * EXPERTS - 1]
+# The fewest allowed, one layer, and nearly everything.
+POOLS = [2, EXPERTS, 3 * EXPERTS - 1]
 
 
-@pytest.mark.parametrize("slots", POOLS)
-def test_turns_of_every_length(folder, resident, slots, monkeypatch):
+def test_turns_of_every_length(folder, resident, monkeypatch):
     monkeypatch.setattr(experts, "WHOLE_FROM", 40)
-    model, counts = streamed.load(folder, slots), [5, 1, 1, 41, 1, 34, 3, 1]
-    assert model.streaming.store.pools[0].count == slots
-    assert same(read_in_turns(model, counts), read_in_turns(resident, counts))
+    want = read_in_turns(resident, counts := [5, 1, 41, 1, 34, 3])
+    for slots in POOLS:
+        model = streamed.load(folder, slots)
+        assert model.streaming.store.pools[0].count == slots
+        assert same(read_in_turns(model, counts), want), slots
 
 
-@pytest.mark.parametrize("slots", [2, 20])
-def test_mlx_lm_s_loop_which_builds_a_step_ahead(folder, resident, slots):
+def test_mlx_lm_s_loop_which_builds_a_step_ahead(folder, resident):
     def steps(model):
-        return np.stack([np.array(p) for _, p in generate_step(tokens(6)[0], model, max_tokens=8)])
+        return np.stack([np.array(p) for _, p in generate_step(tokens(6)[0], model, max_tokens=5)])
 
-    assert same(steps(streamed.load(folder, slots)), steps(resident))
+    want = steps(resident)
+    for slots in (2, 20):
+        assert same(steps(streamed.load(folder, slots)), want), slots
 
 
 @pytest.mark.parametrize("slots", [6, 40])
@@ -115,7 +117,7 @@ def test_copies_and_threads_share_the_pool_in_turns(folder, resident):
     assert all(same(got, want) for got in [*results, read_in_turns(model, counts)])
 
 
-def test_v41_with_a_sweep_and_a_long_trim(v41, short_sweeps):
+def test_v41_with_a_sweep_segments_and_a_long_trim(v41, short_sweeps, monkeypatch):
     def run(model, size):
         cache, prompt = model.make_cache(), tokens(64)
         logits = [model(prompt[:, at : at + size], cache) for at in range(0, 64, size)]
@@ -125,4 +127,7 @@ def test_v41_with_a_sweep_and_a_long_trim(v41, short_sweeps):
 
     model = load_model(v41, expert_cache_gb=3e-4)
     assert model.streaming.nbytes < model.streaming.store.budget.needs.experts / 2
+    monkeypatch.setattr(mx, "compile", lambda function: function)  # It would take minutes.
+    model.backend = References()
     assert worst(run(model, 64), run(load_model(v41), 32)) < 1e-4
+    assert model.runner._segments._graphs

@@ -8,8 +8,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import streamed
+from scripted import running
 from streamed import load_model, tokens
 
+import dsv4_mlx
 from dsv4_mlx import Error, Session
 from dsv4_mlx import cache as caches
 from dsv4_mlx.streaming.jobs import Batch
@@ -114,3 +116,18 @@ def test_v41_s_tables_are_checked_before_their_pages_are_touched(v41, tmp_path):
         os.truncate(shard, 0)
     with pytest.raises(Error, match=r"cut short.*Engram"):
         model(tokens(1))
+
+
+def test_the_server_names_the_fault_and_goes_on(copy, tmp_path):
+    def ask():
+        body = {"prompt": "Hi", "max_tokens": 2, "temperature": 0}
+        return server.ask("/v1/completions", body)
+
+    model, tokenizer = dsv4_mlx.load(copy, expert_cache_gb=6e-5)
+    with running(Session(model, tokenizer)) as server:
+        _, first = ask()
+        copy.rename(tmp_path / "unplugged")
+        status, answer = ask()
+        assert status >= 400 and "Reconnect the disk" in answer["error"]["message"]
+        (tmp_path / "unplugged").rename(copy)
+        assert ask()[1]["choices"] == first["choices"]

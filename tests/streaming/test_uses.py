@@ -60,7 +60,7 @@ def test_bench_reports_the_reads(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("dsv4_mlx.bench.measure.DECODE_STEPS", 2)
     flags = [f"--model={folder}", "--expert-cache-gb=2e-4", "--contexts=8"]
     assert main(["bench", *flags, f"--json={tmp_path / 'out.json'}"]) == 0
-    assert "% of experts in memory" in capsys.readouterr().out
+    assert "% expert cache hits" in capsys.readouterr().out
     reads = json.loads((tmp_path / "out.json").read_text())["results"][0]["decode_reads"]
     assert reads["hits"] + reads["misses"] == 2 * 3 * 2 and reads["wait_seconds"] > 0
     assert reads["bytes_read"] == reads["misses"] * streamed.EXPERT_BYTES
@@ -86,7 +86,7 @@ def test_a_session_reads_a_long_prompt_in_one_sweep(folder, resident, short_swee
     assert reports == [0, 0, 32, 64, 97]
     stats = got.stats
     assert (stats.expert_misses, stats.expert_bytes_read) == (48, 3 * LAYER_BYTES)
-    assert stats.expert_wait_seconds > 0 and "0% of experts in memory, 1.3 MB read" in str(stats)
+    assert stats.expert_wait_seconds > 0 and "0% expert cache hits, 1.3 MB read" in str(stats)
     for session in (got, want):
         session.generate(prompt, max_tokens=5)
     assert got.tokens == want.tokens and got.stats.expert_hits > 0

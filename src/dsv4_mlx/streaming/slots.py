@@ -33,7 +33,7 @@ class Counters:
 
     def __str__(self) -> str:
         return (
-            f"{self.hits / max(self.hits + self.misses, 1):.0%} of experts in memory, "
+            f"{self.hits / max(self.hits + self.misses, 1):.0%} expert cache hits, "
             f"{amount(self.bytes_read)} read, {self.wait_seconds:.1f} s waited"
         )
 
