@@ -15,6 +15,7 @@ from streamed import LAYER_BYTES, same, tokens
 import dsv4_mlx
 from dsv4_mlx import Error, Session
 from dsv4_mlx.cli import main
+from dsv4_mlx.engine.draft_length import DraftLength
 from dsv4_mlx.engine.picker import Picker
 from dsv4_mlx.engine.sampler import Sampler
 from dsv4_mlx.streaming.model import Streaming
@@ -38,12 +39,27 @@ def test_mlx_lm_hands_over_a_prompt_whole(folder, monkeypatch):
 def test_recording_and_steering(folder, resident):
     def run(model):
         direction = np.random.RandomState(0).standard_normal((3, 128)).astype(np.float32)
-        names = ["layers.*.ffn.experts", "layers.*.ffn.output"]
+        names = ["layers.*.ffn.experts", "layers.*.ffn.expert_outputs"]
         with dsv4_mlx.steer(model, direction), dsv4_mlx.record(model, *names) as trace:
             logits = model(tokens(5))
-        return logits, trace["layers.2.ffn.experts"], trace["layers.2.ffn.output"]
+        return logits, trace["layers.2.ffn.experts"], trace["layers.2.ffn.expert_outputs"]
 
     assert all(map(same, run(streamed.load(folder, 3)), run(resident)))
+
+
+def test_an_edit_of_the_routing_brings_other_experts(folder, resident):
+    def run(model):
+        with dsv4_mlx.edit(model, {"layers.*.ffn.experts": lambda chosen, _: 15 - chosen}):
+            return model(tokens(2), model.make_cache())
+
+    assert same(run(streamed.load(folder, 8)), run(resident))
+
+
+def test_a_doubtful_draft_is_not_worth_its_reads(folder, resident):
+    streaming = streamed.load(folder, 2)
+    assert (
+        DraftLength.of(streaming).rate([1.0], 1, 1) < 1 < DraftLength.of(resident).rate([1.0], 1, 1)
+    )
 
 
 def test_eval_scores_as_it_does_resident(folder, tmp_path, capsys):

@@ -75,7 +75,7 @@ class ContextSpeculator:
 
     def __init__(self, model: Model, generation: Generation) -> None:
         self._generation, self._context = generation, model.config.max_position_embeddings
-        self._lookup, self._length = Lookup(), DraftLength(model.backend.tuning)
+        self._lookup, self._length = Lookup(), DraftLength.of(model)
         self._resume_at = self._count = 0
         self._drafts: list[int] = []
 

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from operator import mul
 
 from ..backend.tuning import Tuning
+from ..models import Model
 from ..ops.cursor import RING_SLACK
 from ..runner.runner import DECODE_TOKENS
 
@@ -24,6 +26,10 @@ _DECAY = 0.9
 """Of the moving averages: how often drafts are right, and what they gain."""
 _SURE = 4
 """Confidences are logits. Beyond this, they count as the same."""
+_STREAMED_TOKEN_COST = 0.6
+"""In plain steps, since each draft has its own experts to read from disk. It is not measured, but
+puts the point where one draft pays near the 80% acceptance that other engines report.
+"""
 
 
 class DraftLength:
@@ -35,6 +41,13 @@ class DraftLength:
         """The plain steps that drafting has gained or lost, and the length of the next pause."""
         self.recent_rate = 1.0
         """The tokens that the latest rounds gave in a plain step's time."""
+
+    @classmethod
+    def of(cls, model: Model) -> DraftLength:
+        tuning = model.backend.tuning
+        if model.streaming:
+            tuning = replace(tuning, draft_token_cost=_STREAMED_TOKEN_COST)
+        return cls(tuning)
 
     def worth(self, confidence: Sequence[float], rows: int) -> int:
         """How many of the drafts give the most tokens for the time, in a batch of `rows`."""

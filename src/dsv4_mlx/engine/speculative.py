@@ -22,7 +22,7 @@ class Speculator:
 
     def __init__(self, model: Model, drafter: Drafter, generation: Generation) -> None:
         self._model, self._drafter, self._generation = model, drafter, generation
-        self._length = DraftLength(model.backend.tuning)
+        self._length = DraftLength.of(model)
         self._cache: list[LayerCache] = []
         self._origin = self._end = -1
         """The positions at which that cache starts and ends."""
