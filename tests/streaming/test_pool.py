@@ -39,6 +39,12 @@ def test_a_short_turn_reads_only_what_it_misses(folder):
     assert (again.hits, again.misses, again.bytes_read) == (first.misses, 0, 0)
 
 
+def test_a_sweep_leaves_no_slot_empty(folder, short_sweeps):
+    model = streamed.load(folder, 2 * streamed.EXPERTS)
+    model(tokens(40), model.make_cache())
+    assert [len(kept(model.streaming.store, layer)) for layer in range(3)] == [0, 16, 16]
+
+
 def test_the_experts_used_most_of_late_are_kept(folder):
     store = streamed.load(folder, 4).streaming.store
     for _ in range(5):

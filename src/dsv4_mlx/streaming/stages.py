@@ -139,6 +139,10 @@ class Stages:
             self.store.note(layer, self.store.buffer.on_host(stage.recent))
         if stage.load is None:
             self._keep(layer, stage)
+            if stage.slots is (pool := self.store.pools[layer]):
+                # The others stay where they are, until their slots are needed.
+                rest = stage.experts[pool.find(layer, stage.experts) == NONE]
+                pool.admit(layer, rest, stage.first + rest)
         del self._open[layer]
 
     def _keep(self, layer: int, stage: _Stage) -> None:
