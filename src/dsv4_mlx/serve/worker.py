@@ -140,7 +140,7 @@ class Worker:
         self._scheduler.step()
         for job, generation in list(self._running.items()):
             assert generation is not None
-            if job.cancelled and not generation.finished:
+            if cut_short := job.cancelled and not generation.finished:
                 self._scheduler.cancel(generation)
             if generation.finished:
                 # Before the last output, so that a client's next request finds the room free.
@@ -150,7 +150,7 @@ class Worker:
             if generation.error:
                 self._fail(job, generation.error)
             elif generation.finished:
-                early = ", ended early by a stop string or a hang-up" if job.cancelled else ""
+                early = ", ended early by a stop string or a hang-up" if cut_short else ""
                 log.info("%s%s", generation.stats, early)
 
     def _deliver(self, job: Job, generation: Generation) -> None:
