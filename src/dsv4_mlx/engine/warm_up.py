@@ -12,10 +12,12 @@ import numpy as np
 from ..backend import Op, checks
 from ..backend.dry_run import DryRun
 from ..cache import Step, sequence
+from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
 from ..progress import bar
 from ..runner.runner import CHUNK, DECODE_TOKENS, THROTTLED_FROM
+from ..text.releases import END_THINK
 from .constraint import Constraint
 from .decoding import DecodeLoop
 from .generation import Generation
@@ -138,13 +140,22 @@ def _try_options(model: Model, drafter: Drafter | None, rows: int, tokenizer: An
     sampler, processors = Sampler(1, 0.9, 5, 0.1), penalties(1, {0: 1, 1: 1}, 2, 1, 1)
     picker = Picker(prompt, sampler, None, processors, logprobs=2)
     loop.join(_trial(model, drafter, prompt, picker, score_prompt=True))
-    if tokenizer is not None and tokenizer.eos_token_ids:
-        grammar = Grammar.of_schema(tokenizer, {"type": "object"})
-        picker = Picker(prompt, Sampler(), constraint=Constraint(tokenizer, grammar, True, 2))
+    if constraint := _trial_constraint(tokenizer):
+        picker = Picker(prompt, Sampler(), constraint=constraint)
         loop.join(_trial(model, drafter, prompt, picker))
     _decode(loop, _STEPS)
     while loop.generations:
         loop.cancel(loop.generations[0])
+
+
+def _trial_constraint(tokenizer: Any) -> Constraint | None:
+    """A tokenizer that cannot serve a schema is an error only for a request that has one."""
+    if tokenizer is None or tokenizer.backend_tokenizer.token_to_id(END_THINK) is None:
+        return None
+    try:
+        return Constraint(tokenizer, Grammar.of_schema(tokenizer, {"type": "object"}), True, 2)
+    except Error:
+        return None
 
 
 def _prompt(model: Model, count: int) -> np.ndarray:
