@@ -73,6 +73,14 @@ def test_the_weighted_error_is_within_5_percent_of_llama_cpp_s(name, even, uneve
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)
+def test_blocks_do_not_shrink(name):
+    values = 0.02 * np.random.RandomState(0).randn(8, 256).astype("f4")
+    blocks = np.array(QUANTIZERS[name](mx.array(values), mx.ones(256)))
+    got = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).reshape(values.shape)
+    assert np.linalg.norm(got, axis=1) == pytest.approx(np.linalg.norm(values, axis=1), rel=3e-3)
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
 def test_zeros_constants_and_lone_values(name):
     weights = gguf_recipe.weights_of(np.zeros(256, "f4"))
     blocks = np.array(QUANTIZERS[name](mx.zeros((1, 256)), mx.array(weights)))

@@ -2,6 +2,9 @@
 
 Each takes float32 `values: [rows, columns]` and the `importance: [columns]` of an error in each
 column, makes `sum(importance * error ** 2)` small, and returns the blocks as uint8 `[blocks, n]`.
+
+A least-squares fit at 2 bits shrinks the values, and an expert's three matrices compound that. So
+each block is scaled to keep its weighted norm. Its error grows a little, but the model's falls.
 """
 
 from __future__ import annotations
@@ -41,17 +44,21 @@ def q2_k(values: mx.array, importance: mx.array) -> mx.array:
     def codes_for(steps: mx.array, leasts: mx.array) -> mx.array:
         return mx.clip(mx.round(_ratio(x + dmin * leasts, d * steps)), 0, 3)
 
+    def rounded(steps: mx.array, leasts: mx.array) -> mx.array:
+        return codes_for(steps, leasts) * (d * steps) - dmin * leasts
+
     def error(steps: mx.array, leasts: mx.array) -> mx.array:
-        return _sum(weights * (codes_for(steps, leasts) * (d * steps) - dmin * leasts - x).square())
+        return _sum(weights * (rounded(steps, leasts) - x).square())
 
     tried = [(s, m) for s in _around(_ratio(scales, d)) for m in _around(_ratio(offsets, dmin))]
     steps, leasts = _best([(error(*pair), *pair) for pair in tried])
     # Each of 32 bytes holds four codes that lie 32 columns apart.
     codes = _join(codes_for(steps, leasts).reshape(-1, 2, 4, 32).swapaxes(2, 3), 2)
+    gain = _gain(x, weights, _sum(weights * rounded(steps, leasts).square()))
     return _blocks(
         (steps + 16 * leasts).reshape(-1, 16).astype(mx.uint8),
         codes.astype(mx.uint8),
-        mx.concatenate([d, dmin], axis=-1).astype(mx.float16),
+        (gain * mx.concatenate([d, dmin], axis=-1)).astype(mx.float16),
     )
 
 
@@ -80,13 +87,18 @@ def iq2_xxs(values: mx.array, importance: mx.array) -> mx.array:
     for steps in _around((_ratio(scales, d) - 1) / 2):
         scale = d * (2 * steps + 1)
         codes, a, b = search(scale)
-        tried.append((scale * (a * scale - 2 * b), steps, codes, a, b))
-    steps, codes, a, b = _best(tried)
-    odd = 2 * steps + 1
-    d = (odd * b).sum(axis=-2) / (odd * odd * a).sum(axis=-2)
+        tried.append((scale * (a * scale - 2 * b), steps, codes, a))
+    steps, codes, a = _best(tried)
+    d = _gain(x, weights, (2 * steps + 1).square() * a)
     signs = _join(_join(negative[..., :7], 1), 7)
     words = mx.stack([_join(codes, 8), signs | steps[..., 0].astype(mx.uint32) << 28], axis=-1)
     return _blocks(d.reshape(-1, 1).astype(mx.float16), words)
+
+
+def _gain(x: mx.array, weights: mx.array, squares: mx.array) -> mx.array:
+    """For each block, the factor that gives it `x`'s weighted norm, from its runs' `squares`."""
+    wanted = _sum(weights * x.square()).sum(axis=-2, keepdims=True)
+    return mx.sqrt(_ratio(wanted, squares.sum(axis=-2, keepdims=True)))
 
 
 def _even_signs(x: mx.array, weights: mx.array) -> tuple[mx.array, mx.array]:
