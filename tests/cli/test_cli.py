@@ -31,6 +31,12 @@ def test_generate_uses_the_demo_and_says_so(capsys):
     assert "toy" in err and "--model deepseek-ai/" in err and "12 generated" in err
 
 
+def test_generate_takes_a_schema_from_a_file(capsys, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"enum": [1, 2]}', encoding="utf-8-sig")
+    assert main(["generate", "--schema", str(path), "--prompt", "It", "--no-draft"]) == 0
+    assert json.loads(capsys.readouterr().out) in (1, 2)
+
+
 def test_a_prompt_from_stdin_may_have_a_byte_order_mark(capsys, monkeypatch):
     flags = ["generate", "--seed", "1", "-m", "5", "--prompt"]
     main([*flags, "She said"])
@@ -43,6 +49,8 @@ def test_a_prompt_from_stdin_may_have_a_byte_order_mark(capsys, monkeypatch):
     ("words", "message"),
     [
         (["generate", "--model", "./no such folder"], "no such folder"),
+        (["generate", "--schema", "{type"], "--schema is not JSON"),
+        (["generate", "--schema", '{"not": {}}'], "cannot be enforced"),
         (["generate", "--draft-model", "./none.gguf"], "none.gguf"),
         (["bench", "--random", "flash", "--model", "x"], "Pass only one"),
         (["bench", "--json", "no/such/folder.json"], "folder that exists"),

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 from session_tools import cold, reply_to
-from small_model import small_model, some_tokens
+from small_model import one_layer_model, some_tokens
 
 from dsv4_mlx import Error, Session
 from dsv4_mlx.engine.penalties import penalties
@@ -16,7 +16,7 @@ PROMPT = some_tokens(7)
 
 @pytest.fixture(scope="module")
 def model():
-    return small_model(mtp=True)
+    return one_layer_model(mtp=True)
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "drafting"])

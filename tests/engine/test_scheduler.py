@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import streamed
 from session_tools import reply_to
-from small_model import References, small_model, small_model_41, some_tokens
+from small_model import References, one_layer_model, small_model, small_model_41, some_tokens
 
 from dsv4_mlx import Session
 from dsv4_mlx.engine import scheduler as scheduling
@@ -46,6 +46,10 @@ def _slices_do_not_depend_on_the_clock(monkeypatch):
     monkeypatch.setattr(scheduling, "SLICE_SECONDS", 1e-9)
 
 
+def both_ratios():
+    return small_model(num_hidden_layers=2, compress_ratios=[4, 128])
+
+
 class Knowing:
     """A drafter that knows each generation's reply, and gets from none to three tokens right."""
 
@@ -70,7 +74,7 @@ class Knowing:
 
 @pytest.mark.parametrize(
     ("make", "drafts", "compiled"),
-    [(small_model, False, True), (small_model, True, False), (small_model_41, True, False)],
+    [(both_ratios, False, True), (both_ratios, True, False), (small_model_41, True, False)],
     ids=["v4-compiled", "v4-drafts", "v41-drafts"],
 )
 def test_replies_in_a_changing_batch_equal_their_solo_runs(make, drafts, compiled, monkeypatch):
@@ -104,7 +108,7 @@ def test_replies_in_a_changing_batch_equal_their_solo_runs(make, drafts, compile
 
 
 def test_a_checkpoint_s_own_head_drafts_in_a_batch():
-    model = small_model(mtp=True)
+    model = one_layer_model(mtp=True)
     session, prompts = Session(model, None, draft=True), [some_tokens(9 + n, n) for n in range(3)]
     made = [generation_of(session, prompt, 6) for prompt in prompts]
     assert run(session._scheduler(3), {0: made}) >= 2
@@ -124,7 +128,7 @@ def test_a_batch_over_streamed_experts_says_what_the_resident_model_says(tmp_pat
 
 
 def test_a_prefix_that_three_bring_at_once_is_read_once(tmp_path):
-    model, shared = small_model(), some_tokens(200)
+    model, shared = one_layer_model(), some_tokens(200)
     session, prompts = Session(model, None, tmp_path), [shared + [n] * 5 for n in range(3)]
     made, scheduler = [generation_of(session, p, 3) for p in prompts], session._scheduler(3)
     run(scheduler, {0: made})
@@ -139,7 +143,7 @@ def test_a_prefix_that_three_bring_at_once_is_read_once(tmp_path):
 
 def test_a_long_prompt_is_read_between_the_steps_of_a_running_reply(monkeypatch):
     monkeypatch.setattr(scheduling, "_DECODE_SHARE", 1e6)
-    session = Session(small_model(), None)
+    session = Session(one_layer_model(), None)
     scheduler, running = session._scheduler(2), generation_of(session, [1, 2], 500)
     long, counts = generation_of(session, some_tokens(400), 1), []
     scheduler.add(running)
@@ -158,7 +162,7 @@ def test_one_that_fails_or_is_cancelled_harms_no_other():
             raise ZeroDivisionError
         return logits
 
-    model = small_model()
+    model = one_layer_model()
     session, prompts = Session(model, None), [some_tokens(4, n) for n in range(4)]
     made = [generation_of(session, p, 12, [faulty] * (n == 0)) for n, p in enumerate(prompts)]
     scheduler = session._scheduler(4)
@@ -174,7 +178,7 @@ def test_one_that_fails_or_is_cancelled_harms_no_other():
 
 
 def test_a_row_of_nan_reaches_no_other_row_nor_the_next_in_its_slot():
-    model = small_model()
+    model = one_layer_model()
     prompts = [[t for t in some_tokens(12, n) if t != 63] for n in range(3)]
     model.embed.weight[63] = mx.nan
     ban = [lambda _, logits: mx.where(mx.arange(64) == 63, -mx.inf, logits)]
@@ -188,7 +192,7 @@ def test_a_row_of_nan_reaches_no_other_row_nor_the_next_in_its_slot():
 
 
 def test_one_that_would_not_fit_in_memory_waits():
-    session = Session(small_model(), None)
+    session = Session(one_layer_model(), None)
     scheduler = session._scheduler(3)
     scheduler._budget = 2.5 * scheduling.cache_bytes(session.model, scheduling.room_for(100))
     assert scheduler.has_room(10**6)

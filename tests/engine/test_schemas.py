@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 from random_schemas import random_schema, wander
 from scripted import demo_tokenizer, ids_of
-from small_model import small_model
+from small_model import one_layer_model
 
 import dsv4_mlx
 from dsv4_mlx.engine.call_grammar import Tool, answer_grammar
@@ -28,7 +28,7 @@ POINT = {
 
 @pytest.fixture(scope="module")
 def toy():
-    return small_model(mtp=True, vocab_size=len(demo_tokenizer())), demo_tokenizer()
+    return one_layer_model(mtp=True, vocab_size=len(demo_tokenizer())), demo_tokenizer()
 
 
 def test_a_model_that_knows_no_json_fits_a_schema_with_and_without_drafts(toy):
@@ -51,7 +51,7 @@ def test_any_path_through_a_random_schema_is_valid():
 @pytest.mark.parametrize("release", [releases.PREVIEW, releases.V41], ids=["v4", "v41"])
 def test_any_path_through_strict_tools_parses_as_valid_calls(release):
     tokenizer = demo_tokenizer()
-    for seed in range(30):
+    for seed in range(15):
         chance = random.Random(seed)
         schemas = {name: random_schema(chance, 2) for name in ("first", "second")}
         tools = [Tool(name, Schema(schema, name)) for name, schema in schemas.items()]

@@ -60,6 +60,11 @@ class References(Backend):
         return op.reference(*args)
 
 
+def one_layer_model(**settings):
+    """For tests of what surrounds the model. Its layer compresses, and has an indexer."""
+    return small_model(num_hidden_layers=1, compress_ratios=[4], **settings)
+
+
 def small_model_41(round_trips=False, dtype=mx.float32, **settings):
     return small_model(round_trips, dtype, **SETTINGS_41 | settings)
 
