@@ -15,6 +15,8 @@ if sys.platform == "linux":
     # MLX's CPU wheel bundles a slow BLAS. One that is loaded first takes its place.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        # And likewise in the notebooks' kernels and other child processes.
+        os.environ.setdefault("LD_PRELOAD", "libopenblas.so.0")
 
 import emulator
 import numpy as np

@@ -1,7 +1,9 @@
-"""The notebooks, the example scripts and the manual's Python all run, and its links resolve."""
+"""The notebooks, the scripts and the manual's examples all run, and its links resolve."""
 
+import io
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,13 +14,19 @@ from nbclient import NotebookClient
 from small_model import small_model, some_tokens
 
 import dsv4_mlx
+from dsv4_mlx.checkpoint.sources import DEMO
+from dsv4_mlx.cli import main
 from dsv4_mlx.explore.catalog import KINDS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 EXPERIMENTS = ROOT / "docs" / "experiments.md"
-NEEDS_A_CHECKPOINT = re.compile(r"^[^#\n]*(path/to|\.gguf|deepseek-ai/)", re.MULTILINE)
+A_REAL_MODEL = re.compile(r"path/to/(folder|model(\.gguf)?)|(?<=[ \"])flash-q2(?=[\s\"])")
+# Commands that end by themselves and need no other file. The others are only parsed.
+RUNS_ALONE = re.compile(
+    r"(generate|chat|info|models|mlx-lm generate)(?!.*(--image|--adapter|\.gguf))"
+)
 
 # For each notebook: how many figures it has, and the printed results that its text speaks of.
 NOTEBOOKS = {
@@ -74,9 +82,17 @@ def test_the_demo_s_training_objective_is_the_model_s_own_loss(monkeypatch):
     assert float(parts[0]) == pytest.approx(float(want), rel=1e-4) and total > parts[0]
 
 
-def snippets(page):
-    found = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [code for code in found if not NEEDS_A_CHECKPOINT.search(code)]
+def snippets(page, language="python"):
+    """The page's blocks of code, with the demo in the place of any real model."""
+    text = A_REAL_MODEL.sub(lambda _: str(DEMO), page.read_text("utf-8"))
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """The arguments of each `dsv4` command in the page's shell examples."""
+    script = "".join(snippets(page, "sh")).replace("\\\n", "")
+    lines = re.findall(r"(?:^|&& |-- )dsv4 (.*)", script, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_each_experiment_is_ten_lines_and_prints_the_number_in_its_comment(
@@ -92,14 +108,26 @@ def test_each_experiment_is_ten_lines_and_prints_the_number_in_its_comment(
 
 @pytest.mark.parametrize(
     "page",
-    [README, *(page for page in MANUAL if snippets(page) and page != EXPERIMENTS)],
+    [
+        page
+        for page in (README, *MANUAL)
+        if page != EXPERIMENTS and (snippets(page) or commands(page))
+    ],
     ids=lambda path: path.name,
 )
-def test_snippets(page, tmp_path, monkeypatch):
+def test_a_page_s_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(snippets(page)), names)
-    assert names["model"].config.num_hidden_layers
+    exec("\n".join(snippets(page)), {})
+    for words in commands(page):
+        with monkeypatch.context() as patch:
+            if not RUNS_ALONE.match(" ".join(words)):
+                patch.setattr(f"dsv4_mlx.cli.{words[0].replace('-', '_')}.run", print)
+            elif words[0] not in ("info", "models") and "--schema" not in words:
+                words += ["--max-tokens", "3"] + ["--no-thinking"] * (words[0] == "chat")
+            patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Will it rain?\n")))
+            capsys.readouterr()
+            assert main(words) == 0, words
+            assert capsys.readouterr().out, words
 
 
 @pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda path: path.name)
