@@ -13,6 +13,7 @@ from dsv4_mlx.backend import Backend, Size, Target
 from dsv4_mlx.backend.tuning import CUDA, METAL, TABLES
 from dsv4_mlx.bench.launch_log import LaunchLog
 from dsv4_mlx.bench.random import LAYOUTS, random_model
+from dsv4_mlx.cache import sequence
 from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.formats.matrix import Dense, Matrix, random_matrix
 from dsv4_mlx.ops import linear, stacks
@@ -75,7 +76,7 @@ def test_one_variant_serves_any_number_of_tokens(op, target):
 def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
     backend = LaunchLog("metal", tuning)
     for format in FORMATS:
-        matrix = random_matrix(format, Draw(), 3, 1024)
+        matrix = random_matrix(format, Draw(), 8, 1024)
         plans = [linear.plan_for(backend, matrix, n, 1024, BF16, BF16) for n in (1, 8, 9, 256)]
         mlx = tuning.mlx_matmuls and format.native(BF16)
         beyond = [Plan.MLX] * 2 if mlx else [Plan.TILES, Plan.DEQUANTIZE]
@@ -175,8 +176,7 @@ def test_an_expert_launch_at_flash_s_shapes_does_not_end_a_command_buffer(layout
     monkeypatch.setattr(mx, "async_eval", lambda *_: None)
     monkeypatch.setattr(graphs.mx, "compile", lambda stage: stage)
     cache = model.make_cache()
-    cache[0].reserve(1, 100)
-    cache[0].advance([100])
+    sequence.skip_ahead(cache, 100)
     model(mx.array([[1]]), cache)
     bound = [sum(x.size for x in inputs) for name, inputs, _ in launches if "experts" in name]
     assert bound
