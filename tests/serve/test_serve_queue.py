@@ -171,6 +171,9 @@ def test_32_clients_share_a_real_session():
     with running(dsv4_mlx.Session(model, tokenizer), thinking=False, max_tokens=2) as server:
         for seed in range(2):
             crowd(server, seed, keep)
+            # Until its next look-up, the prefix cache holds however many replies ended last.
+            server.ask(COMPLETIONS, {"prompt": f"alone {seed}"})
+            wait_until(lambda: idle(server))
             gc.collect()
             sizes.append(mx.get_active_memory())
     assert sizes[1] <= 1.02 * sizes[0]
