@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import platform
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if sys.platform == "linux":
+    if platform.machine() == "x86_64":
+        # The order of a float32 sum decides rounding ties, so every CPU gets the same BLAS kernels.
+        os.environ.setdefault("OPENBLAS_CORETYPE", "Sandybridge")
     # MLX's CPU wheel bundles a slow BLAS. One that is loaded first takes its place.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)

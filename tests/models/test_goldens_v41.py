@@ -5,6 +5,10 @@ positions, and again for those that were decoded. Without round trips (the model
 cache to FP8 and FP4), every position is held to the limit. With them, one value that rounds the
 other way changes later top-k choices, so long sequences are held to loose percentiles, and many
 short ones to a tight median.
+
+The long rounded cases depend on the order of float32 sums, which conftest.py fixes on x86-64 Linux.
+Under another order, correct code can miss their limits: OpenBLAS's Haswell kernels give the text's
+decode 0.032 and 0.058. If only they fail, trust the unrounded runs and `test_rounding`.
 """
 
 import hashlib
