@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 # The references must be true float32 for the tight limits to mean anything.
@@ -16,6 +17,9 @@ if sys.platform == "linux":
     if platform.machine() == "x86_64":
         # The order of a float32 sum decides rounding ties, so every CPU gets the same BLAS kernels.
         os.environ.setdefault("OPENBLAS_CORETYPE", "Sandybridge")
+    # MLX wakes a thread for every op. Without preemption on waking, that takes a tenth less time.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # MLX's CPU wheel bundles a slow BLAS. One that is loaded first takes its place.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
@@ -31,6 +35,19 @@ from checkpoints.release_v41 import write_checkpoint
 from dsv4_mlx.backend import Backend, Target, targets, tuning
 
 TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests without a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slow") or targets.available():
+        return
+    for item in items:
+        mark = item.get_closest_marker("slow")
+        if mark and (not mark.args or any(fnmatch(item.callspec.id, case) for case in mark.args)):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU or --slow"))
 
 
 @dataclass

@@ -135,12 +135,14 @@ class Machine:
 
 @MODELS
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow("[23]-*")
 def test_any_sequence_of_moves_matches_a_cold_run(make, seed, tmp_path):
     Machine(make, seed, tmp_path).run(45)
 
 
 @pytest.mark.parametrize(("make", "start"), [(small_model, 128), (small_model_41, 0)])
 @pytest.mark.parametrize("on_kernels", [False, True])
+@pytest.mark.slow("True-*")
 def test_a_long_trim_of_a_cache_just_read_from_a_file(make, start, on_kernels, tmp_path, request):
     machine = Machine(make, 7, tmp_path)
     if on_kernels:

@@ -75,6 +75,7 @@ class Scripted:
 
 @pytest.mark.parametrize("make", [small_model, small_model_41], ids=["v4", "v41"])
 @pytest.mark.parametrize("at", range(122, 130))
+@pytest.mark.slow("12[2-59]-v41")
 def test_every_accept_count_at_every_alignment(make, at, monkeypatch):
     """The first block starts at each position from 122 to 129, so across every kind of edge."""
     monkeypatch.setattr(DraftLength, "worth", lambda *_: BLOCK)

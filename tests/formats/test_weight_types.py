@@ -1,9 +1,4 @@
-"""Each GGUF type gives the logits of its values, as the `gguf` package widens them to float32.
-
-The tests of every single type need a GPU, or `DSV4_EVERY_TYPE=1` and some minutes in the emulator.
-"""
-
-import os
+"""Each GGUF type gives the logits of its values, as the `gguf` package widens them to float32."""
 
 import gguf
 import mlx.core as mx
@@ -13,7 +8,6 @@ from checkpoints import gguf_files
 from op_cases import BF16, Q8
 
 import dsv4_mlx
-from dsv4_mlx.backend import targets
 from dsv4_mlx.formats.blocks import GGUF_FORMATS
 from dsv4_mlx.formats.draw import Draw
 from dsv4_mlx.formats.matrix import Nvfp4, random_matrix
@@ -22,9 +16,6 @@ from dsv4_mlx.ops.matmul import MatMul
 
 FORMATS = GGUF_FORMATS | {"scaled NVFP4": Nvfp4(scaled=True)}
 TOKENS = mx.array([[(7 * n * n + 3) % 320 for n in range(13)]])
-slow = pytest.mark.skipif(
-    not (targets.available() or os.environ.get("DSV4_EVERY_TYPE")), reason="needs a GPU"
-)
 
 
 def stored_and_widened(folder, types):
@@ -69,14 +60,14 @@ def test_a_model_that_mixes_types(tmp_path, kernels):
     assert_same_logits(tmp_path, types, kernels, [slice(0, 1)])
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_experts_of_each_type(name, tmp_path, kernels):
     steps = [slice(0, 9), slice(9, 10), slice(10, 13)]
     assert_same_logits(tmp_path, {"_exps": name}, kernels, steps)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_type_in_bfloat16(name, target):
     """CUDA has decoders of its own for bfloat16, which round each weight to it."""

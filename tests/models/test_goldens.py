@@ -52,6 +52,12 @@ def test_the_checkpoints_are_those_the_logits_came_from(golden, name):
 
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("name", ["flash", "pro"])
+@pytest.mark.slow(
+    "kernels-*-float32",
+    "kernels-pro-unrounded",
+    "kernels-flash-bfloat16",
+    "reference-pro-unrounded",
+)
 def test_prefill_then_decode(golden, name, run, backend, record_property):
     case = golden(name)
     model, tokens = load(case, run, backend), mx.array(case.arrays["tokens"])[None]

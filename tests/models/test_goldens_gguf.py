@@ -17,6 +17,7 @@ GOLDENS = Path(__file__).parents[1] / "goldens" / "gguf"
 
 @pytest.mark.parametrize("backend", ["reference", "kernels"])
 @pytest.mark.parametrize("name", gguf_files.RECIPES)
+@pytest.mark.slow("unsloth-*-kernels", "llamacpp-*-kernels", "ds4-q4-kernels")
 def test_prefill_then_decode(name, backend, tmp_path, request):
     case = json.loads((GOLDENS / name / "case.json").read_text())
     golden = np.load(GOLDENS / name / "golden.npz")

@@ -68,6 +68,7 @@ def test_the_checkpoints_are_those_the_logits_came_from(golden, name):
 
 
 @RUNS
+@pytest.mark.slow("kernels-rounded")
 def test_text(golden, backend, round_trips, record_property):
     case = golden("v41-text")
     model = load(case, round_trips, backend)

@@ -50,11 +50,13 @@ def worst(got, want):
 @pytest.mark.parametrize(
     "sizes", [[1], [3, 1, 124, 2, 5, 130], [127, 1, 1, 128], [LENGTH]], ids=str
 )
+@pytest.mark.slow("?1?")
 def test_chunking_is_invisible(model, tokens, sizes):
     model.layers = model.layers[1:4]
     assert worst(in_chunks(model, tokens, sizes)[0], model(tokens)) < 1e-4
 
 
+@pytest.mark.slow
 def test_chunking_is_invisible_on_the_kernels(model, tokens, kernels):
     want, rows = in_chunks(model, tokens, [LENGTH])
     model.backend = kernels
@@ -85,6 +87,7 @@ def test_batch_rows_are_independent(model, tokens):
 
 
 @pytest.mark.parametrize("on_kernels", [False, True])
+@pytest.mark.slow("True")
 def test_no_token_changes_an_earlier_logit(golden, tokens, request, on_kernels):
     model = dsv4_mlx.load_model(golden("flash").folder, dtype=mx.float32, backend="reference")
     if on_kernels:

@@ -38,6 +38,7 @@ def test_mlx_lm_s_loop_which_builds_a_step_ahead(folder, resident):
 
 
 @pytest.mark.parametrize("slots", [6, 40])
+@pytest.mark.slow
 def test_compiled_segments_with_a_batch_and_a_trim(folder, resident, slots):
     def run(model):
         cache = model.make_cache()
