@@ -8,6 +8,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from ctrl_c import interrupts
 from small_model import References, small_model, some_tokens, worst
 
 import dsv4_mlx
@@ -150,24 +151,12 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(model, action):
     cold = {len(each): model(mx.array([[*each, 1]]))[:, -1:] for each in outcomes}
 
     def interrupted_at(stop):
-        lines, cache = itertools.count(), caches.fork(start)
+        cache = caches.fork(start)
 
-        def trace(frame, event, _):
-            if frame.f_code.co_filename not in files:
-                return None
-            if event == "line" and next(lines) == stop:
-                raise KeyboardInterrupt
-            return trace
-
-        before = sys.gettrace()
-        sys.settrace(trace)
-        try:
+        def act():
             model(mx.array([[7]]), cache) if action == "call" else caches.trim(cache, 5)
-        except KeyboardInterrupt:
-            return cache
-        finally:
-            sys.settrace(before)
-        return None
+
+        return cache if interrupts(act, files, stop) else None
 
     # A commit is a loop of three lines a layer, so a stride of five lands inside each one.
     for stop in itertools.count(step=5 if action == "call" else 1):

@@ -1,12 +1,12 @@
 """`Session` in memory: what it reuses, what it streams, and what an interruption leaves."""
 
 import itertools
-import sys
 import threading
 
 import mlx.core as mx
 import pytest
 from checkpoints import tiny
+from ctrl_c import interrupts
 from session_tools import cold, reply_to, say
 from small_model import small_model, some_tokens
 
@@ -137,24 +137,7 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(tmp_path, draft):
     stopped_at = set()
 
     def interrupt(live, stop):
-        lines = itertools.count()
-
-        def trace(frame, event, _):
-            if frame.f_code.co_filename not in files:
-                return None
-            if event == "line" and next(lines) == stop:
-                raise KeyboardInterrupt
-            return trace
-
-        before = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            reply_to(live, ROW[:5], 3)
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.settrace(before)
-        return False
+        return interrupts(lambda: reply_to(live, ROW[:5], 3), files, stop)
 
     for stop in itertools.count(step=13):
         if not interrupt(live := start.fork(), stop):
