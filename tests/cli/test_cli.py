@@ -37,6 +37,13 @@ def test_generate_takes_a_schema_from_a_file(capsys, tmp_path):
     assert json.loads(capsys.readouterr().out) in (1, 2)
 
 
+def test_a_character_that_the_terminal_lacks_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["generate", "--schema", '{"const": "é"}', "--prompt", "It", "--no-draft"]) == 0
+    terminal.seek(0)
+    assert terminal.read().strip() == r'"\xe9"'
+
+
 def test_a_prompt_from_stdin_may_have_a_byte_order_mark(capsys, monkeypatch):
     flags = ["generate", "--seed", "1", "-m", "5", "--prompt"]
     main([*flags, "She said"])

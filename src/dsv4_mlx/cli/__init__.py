@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     # transformers would otherwise advise installing PyTorch, which nothing here uses.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, and the terminal's encoding may lack it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="dsv4", description="DeepSeek V4 on MLX.")
     if argv[:1] == ["--version"]:
         print(", ".join(f"{name} {version(name)}" for name in ("dsv4-mlx", "mlx", "mlx-lm")))
