@@ -4,6 +4,7 @@ import io
 import itertools
 import sys
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -150,17 +151,13 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(model, action):
     outcomes = {"call": [row[:130], [*row[:130], 7]], "trim": [row, row[:145]]}[action]
     cold = {len(each): model(mx.array([[*each, 1]]))[:, -1:] for each in outcomes}
 
-    def interrupted_at(stop):
-        cache = caches.fork(start)
-
-        def act():
-            model(mx.array([[7]]), cache) if action == "call" else caches.trim(cache, 5)
-
-        return cache if interrupts(act, files, stop) else None
+    def act(cache):
+        model(mx.array([[7]]), cache) if action == "call" else caches.trim(cache, 5)
 
     # A commit is a loop of three lines a layer, so a stride of five lands inside each one.
     for stop in itertools.count(step=5 if action == "call" else 1):
-        if (cache := interrupted_at(stop)) is None:
+        cache = caches.fork(start)
+        if not interrupts(partial(act, cache), files, stop):
             break
         held = caches.tokens_of(cache)
         assert held in outcomes

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -136,11 +137,9 @@ def test_ctrl_c_at_any_line_leaves_a_valid_cache(tmp_path, draft):
     files = {module.__file__ for module in modules}
     stopped_at = set()
 
-    def interrupt(live, stop):
-        return interrupts(lambda: reply_to(live, ROW[:5], 3), files, stop)
-
     for stop in itertools.count(step=13):
-        if not interrupt(live := start.fork(), stop):
+        live = start.fork()
+        if not interrupts(partial(reply_to, live, ROW[:5], 3), files, stop):
             break
         stopped_at.add(len(live.tokens))
         # On from all that it claims to hold of the reply.
