@@ -4,12 +4,19 @@
 // window, then the compressed rows, in one online softmax. Each SIMD group owns 64 of a row's
 // channels, which it decodes from the packed cache straight into tiles. Only partial scores and the
 // softmax weights go through threadgroup memory: 32 decoded rows alone would fill Apple's 32 KB.
+// With PREFETCH, a pass's rows are loaded during the pass before, and its indices before that.
+//
+// With SLIDES there is one token, and this does window.metal's work too: the threadgroups at z = 1
+// fill the rings, and each that reads the window packs the token's row for itself.
 
 #include "include/attention_tiles.h"
+#include "include/window.h"
 
 // ---- kernel body ----
 using Rows = ROWS;
 using Pooled = POOLED;
+using Keys = dsv4::RowTiles<T, Rows, Pooled, MIXED, false>;
+using Values = dsv4::RowTiles<T, Rows, Pooled, MIXED, true>;
 constexpr int WIDTH = Rows::WIDTH, CHUNKS = WIDTH / 8, OCTETS = BLOCK / 8, WORDS = sizeof(T) / 2;
 constexpr int WINDOW_PASSES = (WINDOW + 31) / 32;
 // 36, not 32, keeps neighbouring heads in different banks.
@@ -26,12 +33,27 @@ const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
 const int row = dsv4::tile_row(lane), quad = dsv4::tile_quad(lane);
 const bool tail = simd == SIMDS - 1;
-const size_t b = threadgroup_position_in_grid.z;
 const int in_query = threadgroup_position_in_grid.x / (HEADS / BLOCK);
 const int first_head = threadgroup_position_in_grid.x % (HEADS / BLOCK) * BLOCK;
 const int part = threadgroup_position_in_grid.y, parts = threadgroups_per_grid.y;
-const size_t token = b * q_shape[1] + in_query;
+#ifdef SLIDES
+const size_t b = 0, token = 0;
+const int tokens = 1, in_chunk = 0;
+if (threadgroup_position_in_grid.z == 1) {
+  const int first = (part * (HEADS / BLOCK) + first_head / BLOCK) * SIMDS + simd;
+  for (int slot = first; slot < SLIDES; slot += parts * (HEADS / BLOCK) * SIMDS) {
+    FILL_RINGS(slot)
+  }
+  return;
+}
+// The row borrows the place of this threadgroup's first result, which is written last.
+device uchar* chunk_rows = (device uchar*)(out + (first_head * parts + part) * (WIDTH + 8));
+if (tail && part < WINDOW_PASSES) dsv4::pack_row<Rows>(kv, norm, cos_sin, KV_EPS, chunk_rows, lane);
+#else
+const size_t b = threadgroup_position_in_grid.z, token = b * q_shape[1] + in_query;
 const int in_chunk = new_kv_shape[1] - q_shape[1] + in_query;
+const device uchar* chunk_rows = (const device uchar*)new_kv + b * new_kv_shape[1] * Rows::BYTES;
+#endif
 const int offset = cursor[2 * b], position = offset + in_chunk;
 const int complete =
     RATIO ? metal::min((position + 1) / (RATIO ? RATIO : 1), compressed_shape[1]) : 0;
@@ -39,6 +61,36 @@ const int complete =
 const int extra = PICKED ? metal::min(PICKED, complete) : complete;
 const device uint4* heads = dsv4::words_of(q + (token * HEADS + first_head) * WIDTH);
 
+// Each lane locates one row of a pass; -1 if it is masked.
+#define LOCATE(code, pass)                                                                \
+  {                                                                                       \
+    const int entry = 32 * ((pass) < WINDOW_PASSES ? (pass) : (pass) - WINDOW_PASSES) + int(lane); \
+    const int then = position - entry;                                                    \
+    code = -1;                                                                            \
+    if ((pass) >= WINDOW_PASSES) {                                                        \
+      if (entry < extra) code = PICKED ? PICK(token * PICKED + entry) : entry;            \
+    } else if (entry < WINDOW && then >= (RINGLESS ? offset : 0)) {                       \
+      code = then < offset ? then % SLOTS : SLOTS + then - offset;                        \
+    }                                                                                     \
+  }
+// A masked lane fetches any row that is finite, and gives it weight 0.
+#define FETCH(Tiles, pass, code, packed)                                                  \
+  {                                                                                       \
+    const bool recent = (pass) < WINDOW_PASSES;                                           \
+    dsv4::Sources sources;                                                                \
+    sources.far = chunk_rows;                                                             \
+    sources.limit = recent ? SLOTS : compressed_shape[1];                                 \
+    sources.near = (recent ? (const device uchar*)ring : (const device uchar*)compressed) + \
+        b * sources.limit * (recent ? int(Rows::BYTES) : int(Pooled::BYTES));             \
+    const int named = code >= 0 ? code : recent ? SLOTS + in_chunk : 0;                   \
+    Tiles::fetch(sources, named, recent, simd, lane, packed);                             \
+  }
+const int passes = WINDOW_PASSES + (extra + 31) / 32;
+int code = -1, next_code = -1;
+if (PREFETCH) {
+  LOCATE(code, part)
+  LOCATE(next_code, part + parts)
+}
 if (TRANSPOSES && simd == 0) lanes[4 * row + quad] = int(lane);
 
 // A query's RMSNorm becomes a factor on its scores, so only its RoPE channels need rewriting.
@@ -66,6 +118,11 @@ UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
     totals[h] = SPLIT ? 0.0f : 1.0f;
   }
 }
+#ifdef SLIDES
+threadgroup_barrier(mem_flags::mem_device);
+#endif
+dsv4::Packed<T> packed = {};
+if (PREFETCH && part < passes) FETCH(Keys, part, code, packed)
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 dsv4::Right<T> queries[OCTETS][2];
@@ -78,32 +135,19 @@ UNROLL for (int o = 0; o < OCTETS; ++o) {
 }
 
 dsv4::Tile sums[OCTETS][4] = {};
-for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
-  // Each lane locates one row. A masked lane names any row that is finite, and gives it weight 0.
+for (int pass = part; pass < passes; pass += parts) {
   const bool in_window = pass < WINDOW_PASSES;
-  const int entry = 32 * (in_window ? pass : pass - WINDOW_PASSES) + int(lane);
-  dsv4::Sources sources;
-  sources.far = (const device uchar*)new_kv + b * new_kv_shape[1] * Rows::BYTES;
-  sources.limit = in_window ? SLOTS : compressed_shape[1];
-  sources.near = (in_window ? (const device uchar*)ring : (const device uchar*)compressed) +
-      b * sources.limit * (in_window ? int(Rows::BYTES) : int(Pooled::BYTES));
-  int code = -1;
-  if (in_window) {
-    const int then = position - entry;
-    if (entry < WINDOW && then >= (RINGLESS ? offset : 0)) {
-      code = then < offset ? then % SLOTS : SLOTS + then - offset;
-    }
-  } else if (entry < extra) {
-    code = PICKED ? PICK(token * PICKED + entry) : entry;
+  if (!PREFETCH) {
+    LOCATE(code, pass)
+    FETCH(Keys, pass, code, packed)
   }
   const int masked = code < 0 ? 1 : 0;
-  if (masked) code = in_window ? SLOTS + in_chunk : 0;
-
   dsv4::Left<T> keys[4], values[4];
-  if (MIXED && !in_window) {
-    dsv4::load_rows<T, Pooled, false>(sources, code, simd, lane, keys);
-  } else {
-    dsv4::load_rows<T, Rows, false>(sources, code, simd, lane, keys);
+  Keys::unpack(packed, in_window, simd, keys);
+  int later_code = -1;
+  if (PREFETCH && pass + parts < passes) {
+    FETCH(Keys, pass + parts, next_code, packed)
+    LOCATE(later_code, pass + 2 * parts)
   }
   UNROLL for (int o = 0; o < OCTETS; ++o) {
     UNROLL for (int m = 0; m < 2; ++m) {
@@ -118,10 +162,14 @@ for (int pass = part; pass < WINDOW_PASSES + (extra + 31) / 32; pass += parts) {
   }
   if (TRANSPOSES) {
     dsv4::transpose_keys<T>(dsv4::plan_exchange(&lanes[0], lane), keys, values);
-  } else if (MIXED && !in_window) {
-    dsv4::load_rows<T, Pooled, true>(sources, code, simd, lane, values);
   } else {
-    dsv4::load_rows<T, Rows, true>(sources, code, simd, lane, values);
+    dsv4::Packed<T> again = {};
+    FETCH(Values, pass, code, again)
+    Values::unpack(again, in_window, simd, values);
+  }
+  if (PREFETCH) {
+    code = next_code;
+    next_code = later_code;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 

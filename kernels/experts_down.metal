@@ -36,7 +36,7 @@ ROLLED for (int token = 0; token < tokens; ++token) {
       dsv4::Eight<T> input[4] = {};
       const device uint4* span = words + at * 2 * sizeof(T);
       UNROLL for (int j = 0; j < 4 && live; ++j) input[j] = dsv4::Eight<T>::load(span, j);
-      dsv4::add_spans<ROUTED_0, T, INNER, BAND>(rows, at % SPANS, input, &tables[0][0], sums);
+      dsv4::add_spans<ROUTED_0, T, INNER, BAND, 1>(rows, at % SPANS, input, &tables[0][0], sums);
     }
     total = dsv4::row_totals<ROUTED_0, T, BAND>(sums, lane);
   } else {

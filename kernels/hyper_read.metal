@@ -2,6 +2,9 @@
 //
 // Two threadgroups serve a token, side by side. The first sums the streams into the sublayer's
 // input and applies RMSNorm. The second runs the Sinkhorn iterations that give the mixing matrix.
+//
+// With a ROUTER, which is the type of its weights, there is one token. Further threadgroups then
+// make the input too, and each multiplies it by ROUTER_ROWS of the router's rows.
 
 #include "include/streams.h"
 
@@ -29,10 +32,14 @@ constexpr int HELD = (CHUNKS + THREADS - 1) / THREADS;
 constexpr bool LAGGED = BLEND > 20;
 threadgroup float shares[SIMDS][32];
 threadgroup float squares[SIMDS];
+#ifdef ROUTER
+threadgroup float products[SIMDS * ROUTER_ROWS];
+#endif
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
 const int tid = thread_index_in_threadgroup;
 const size_t token = threadgroup_position_in_grid.x;
-const bool collapses = threadgroup_position_in_grid.y == 0;
+const int role = threadgroup_position_in_grid.y;
+const bool collapses = role != 1;
 
 // These loads do not depend on the projections, so they start first if registers allow.
 const device uint4* mine = dsv4::words_of(values + 4 * token * WIDTH);
@@ -63,8 +70,15 @@ if (collapses) {
   float pre[4];
   UNROLL for (int s = 0; s < 4; ++s) pre[s] = simd_shuffle(share, ushort(s));
   if (HELD > EARLY) dsv4::load_streams<T, CHUNKS, THREADS>(mine, norm, tid, streams, gains);
-  dsv4::collapse<T, WIDTH, SIMDS, HELD>(
-      streams, gains, pre, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
+  float v[8 * HELD];
+  dsv4::collapse<WIDTH, SIMDS, HELD>(streams, gains, pre, NORM_EPS, &squares[0], tid, v);
+  if (role == 0) dsv4::store_input<T, WIDTH, SIMDS, HELD>(v, x + token * WIDTH, tid);
+#ifdef ROUTER
+  if (role > 1) {
+    dsv4::router_logits<T, ROUTER, WIDTH, SIMDS, HELD, EXPERTS, ROUTER_ROWS>(
+        v, dsv4::words_of(router), (role - 2) * ROUTER_ROWS, &products[0], logits, tid);
+  }
+#endif
 } else if (simd == 0) {
   const float entry = dsv4::sinkhorn(logit, lane, ROUNDS, MIX_EPS);
   if (lane >= 4 && lane < 8) { KEEP(BLEND * token + lane - 4, 2.0f * gate); }

@@ -2,6 +2,9 @@
 //
 // Two threadgroups serve a token, and each works out the new streams for itself. The first makes
 // the 8 projections for `pre` and `post`, and the sublayer's input. The second makes `comb`'s 16.
+//
+// With a ROUTER, which is the type of its weights, there is one token. Further threadgroups then
+// make the input too, and each multiplies it by ROUTER_ROWS of the router's rows.
 
 #include "include/streams.h"
 
@@ -11,9 +14,13 @@ constexpr int ROWS = OUTPUTS < 8 ? OUTPUTS : 8;
 constexpr bool LAGGED = BLEND > 20;
 threadgroup float shares[SIMDS][OUTPUTS + 1];
 threadgroup float squares[SIMDS];
+#ifdef ROUTER
+threadgroup float products[SIMDS * ROUTER_ROWS];
+#endif
 const int lane = thread_index_in_simdgroup, simd = simdgroup_index_in_threadgroup;
 const int tid = thread_index_in_threadgroup, token = threadgroup_position_in_grid.x;
-const bool collapses = threadgroup_position_in_grid.y == 0;
+const int role = threadgroup_position_in_grid.y;
+const bool collapses = role != 1;
 const int first = collapses ? 0 : ROWS, stop = collapses ? ROWS : OUTPUTS;
 const int output = metal::min(metal::max(lane, first), stop - 1);
 const float slope = scale[metal::min(output >> 2, 2)], bias = base[output];
@@ -39,7 +46,7 @@ UNROLL for (int n = 0; n < HELD; ++n) {
       v[i] = inside ? float(static_cast<T>(sum)) : 0.0f;
     }
     total += dsv4::sum_of_squares(v);
-    if (collapses && inside) dsv4::store_chunk<T>((device uint4*)written, at + s * CHUNKS, v);
+    if (role == 0 && inside) dsv4::store_chunk<T>((device uint4*)written, at + s * CHUNKS, v);
   }
 }
 total = simd_sum(total);
@@ -72,13 +79,20 @@ const float logit = slope * (sum * metal::precise::rsqrt(mean + NORM_EPS)) + bia
 const float gate = dsv4::logistic(logit);
 
 if (collapses) {
-  if (tid >= 4 && tid < 8) { KEEP(BLEND * token + tid - 4, 2.0f * gate); }
-  if (LAGGED && tid < 4) { KEEP(BLEND * token + 20 + tid, gate + MIX_EPS); }
+  if (role == 0 && tid >= 4 && tid < 8) { KEEP(BLEND * token + tid - 4, 2.0f * gate); }
+  if (LAGGED && role == 0 && tid < 4) { KEEP(BLEND * token + 20 + tid, gate + MIX_EPS); }
   const float share = LAGGED ? EARLIER(BLEND * token + 20 + (lane & 3)) : gate + MIX_EPS;
   float pre[4];
   UNROLL for (int s = 0; s < 4; ++s) pre[s] = simd_shuffle(share, ushort(s));
-  dsv4::collapse<T, WIDTH, SIMDS, HELD>(
-      streams, gains, pre, NORM_EPS, &squares[0], (device uint4*)(x + token * WIDTH), tid);
+  float v[8 * HELD];
+  dsv4::collapse<WIDTH, SIMDS, HELD>(streams, gains, pre, NORM_EPS, &squares[0], tid, v);
+  if (role == 0) dsv4::store_input<T, WIDTH, SIMDS, HELD>(v, x + token * WIDTH, tid);
+#ifdef ROUTER
+  if (role > 1) {
+    dsv4::router_logits<T, ROUTER, WIDTH, SIMDS, HELD, EXPERTS, ROUTER_ROWS>(
+        v, dsv4::words_of(router), (role - 2) * ROUTER_ROWS, &products[0], logits, tid);
+  }
+#endif
 } else if (simd == 0) {
   const float entry = dsv4::sinkhorn(logit, lane, ROUNDS, MIX_EPS);
   if (lane < 16) { KEEP(BLEND * token + 4 + lane, entry); }

@@ -2,6 +2,8 @@
 //
 // A SIMD group decodes TILES tiles of 16 keys once, and scores them for TOKENS tokens, eight heads
 // at a time. The per-head products never leave its registers.
+//
+// With RAW_QUERIES there is one token, and each threadgroup does index_queries.metal's work for it.
 
 #include "include/rows.h"
 #include "include/tiles.h"
@@ -41,18 +43,33 @@ if (first < (offset + stop) / RATIO) {
   }
 }
 
+#ifdef RAW_QUERIES
+threadgroup uint4 queries[HEADS * CHUNKS * sizeof(T) / 2];
+UNROLL_TWICE for (int done = 0; done < HEADS; done += 2 * SIMDS) {
+  const int head = done + (thread_index_in_threadgroup >> 4), chunk = lane & 15;
+  float v[8];
+  dsv4::index_query<Keys>(q + Keys::WIDTH * metal::min(head, HEADS - 1), cos_sin, chunk, v);
+  if (head < HEADS) dsv4::store_chunk<T>(&queries[0], head * CHUNKS + chunk, v);
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+#endif
+
 for (int t = start; t < stop; ++t) {
   const size_t token = b * tokens + t;
   const int visible = (offset + t + 1) / RATIO;
   float sums[4] = {};
   if (first < visible) {
+#ifdef RAW_QUERIES
+    const threadgroup uint4* heads = &queries[0];
+#else
     const device uint4* heads = dsv4::words_of(q + token * HEADS * Keys::WIDTH);
+#endif
     const device float2* gains = (const device float2*)(weights + token * HEADS);
     UNROLL_TWICE for (int h = 0; h < HEADS; h += 8) {
       dsv4::Tile products[TILES] = {};
       UNROLL for (int j = 0; j < DEPTH; ++j) {
-        const dsv4::Right<T> queries = dsv4::load_right<T>(heads, h * CHUNKS + 4 * j, CHUNKS, lane);
-        UNROLL for (int m = 0; m < TILES; ++m) dsv4::multiply_add(products[m], held[m][j], queries);
+        const dsv4::Right<T> right = dsv4::load_right<T>(heads, h * CHUNKS + 4 * j, CHUNKS, lane);
+        UNROLL for (int m = 0; m < TILES; ++m) dsv4::multiply_add(products[m], held[m][j], right);
       }
       const float2 gain = gains[h / 2 + quad];
       UNROLL for (int m = 0; m < TILES; ++m) {

@@ -3,8 +3,12 @@
 // MATRICES(X) lists X(number, decoder's number, planes, rows, output), and the grid covers their
 // rows one matrix after another, ROWS to a threadgroup. DECODERS(X) lists X(number, codebook,
 // decoder). There are COUNT tokens, which is at most TOKENS.
+//
+// With MERGES, x is the parts of one token's split attention, in heads of that width. Each
+// threadgroup first does attend_merge.metal's work for the heads of its group.
 
 #include "include/dots.h"
+#include "include/merge.h"
 
 // ---- kernel body ----
 using Dots = DOTS<T, COLUMNS, SIMDS, ROWS, TOKENS>;
@@ -14,8 +18,22 @@ threadgroup float factors[TOKENS];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
 const int group = threadgroup_position_in_grid.y, tokens = COUNT;
+#ifdef MERGES
+constexpr int HEADS = COLUMNS / MERGES, CHUNKS = MERGES / 8, PIECES = (CHUNKS + 31) / 32;
+threadgroup uint4 merged[COLUMNS * sizeof(T) / 16];
+ROLLED for (int piece = simd; piece < HEADS * PIECES; piece += SIMDS) {
+  const int head = group * HEADS + piece / PIECES, chunk = piece % PIECES * 32 + int(lane);
+  float v[8];
+  dsv4::merge_chunk<MERGES>(
+      x + head * x_shape[3] * (MERGES + 8), x_shape[3], sinks[head], cos_sin, chunk, lane, v);
+  if (chunk < CHUNKS) dsv4::store_chunk<T>(&merged[0], piece / PIECES * CHUNKS + chunk, v);
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+const dsv4::InputsAt<const threadgroup uint4*> inputs = {&merged[0], 1, 0, dsv4::words_of(x)};
+#else
 const dsv4::Inputs inputs = {
     dsv4::words_of(x + group * COLUMNS), tokens, STACK * COLUMNS / 8, dsv4::words_of(NORM)};
+#endif
 
 int first = ROWS * threadgroup_position_in_grid.x, which = -1, decoder = 0, count = 0;
 dsv4::Planes planes = {};

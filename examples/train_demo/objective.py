@@ -178,7 +178,7 @@ def _divergence(attended: mx.array, scores: mx.array) -> mx.array:
 class _DenseMoE(MoE):
     """Every expert on every token. With so few, three large products beat gathering."""
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
+    def __call__(self, x: mx.array, step: Step, logits: mx.array | None = None) -> mx.array:
         rows, w = x.flatten(0, 1), self.experts
         chosen, weights = (part.flatten(0, 1) for part in self.gate(x, step))
         count = w.w1.weight.shape[0]

@@ -24,45 +24,62 @@ METAL_FUNC const device uchar* row_of(Sources sources, int code, int lane) {
                            : sources.far + size_t(n - sources.limit) * Rows::BYTES;
 }
 
-// As keys: tile 2m + j is half m of the rows and half j of the channels.
-template <typename T, typename Rows, bool TAIL>
-METAL_FUNC void load_keys(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
-  UNROLL for (int m = 0; m < 2; ++m) {
-    const device uchar* upper = row_of<Rows>(sources, code, 16 * m + tile_row(lane));
-    const device uchar* lower = row_of<Rows>(sources, code, 16 * m + 8 + tile_row(lane));
-    UNROLL for (int j = 0; j < 2; ++j) {
-      float v[16];
-      Rows::template load<TAIL>(upper, 8 * simd + 4 * j + tile_quad(lane), v);
-      Rows::template load<TAIL>(lower, 8 * simd + 4 * j + tile_quad(lane), v + 8);
-      out[2 * m + j] = make_left<T>(v, v + 8);
+// The eight chunks that a lane takes of 32 rows, still packed.
+template <typename T>
+struct Packed {
+  uint words[8][2 * sizeof(T)];
+};
+
+// As keys, chunk 4m + 2j + n is the lane's part of half n of tile 2m + j, which has half m of the
+// rows and half j of the channels. As values, the lane takes chunk `tile_row` of eight rows.
+template <typename T, typename Rows, bool AS_VALUES, bool TAIL>
+METAL_FUNC void fetch_chunks(Sources sources, int code, int simd, uint lane, thread Packed<T>& out) {
+  UNROLL for (int r = 0; r < (AS_VALUES ? 8 : 4); ++r) {
+    const int which = AS_VALUES ? 8 * tile_quad(lane) + r : 8 * r + tile_row(lane);
+    const device uchar* row = row_of<Rows>(sources, code, which);
+    if (AS_VALUES) Rows::template fetch<TAIL>(row, 8 * simd + tile_row(lane), out.words[r]);
+    UNROLL for (int j = 0; j < (AS_VALUES ? 0 : 2); ++j) {
+      const int chunk = 8 * simd + 4 * j + tile_quad(lane);
+      Rows::template fetch<TAIL>(row, chunk, out.words[(4 * (r / 2) + 2 * j + r % 2) % 8]);
     }
   }
 }
 
-// As values: in tile m, a lane has channels 2m and 2m + 1 of chunk `tile_row`, for eight rows.
-template <typename T, typename Rows, bool TAIL>
-METAL_FUNC void load_values(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
-  float transposed[64];
+// In tile m of the values, a lane has channels 2m and 2m + 1 of its chunk, for eight rows.
+template <typename T, typename Rows, bool AS_VALUES, bool TAIL>
+METAL_FUNC void unpack_chunks(const thread Packed<T>& packed, thread Left<T>* out) {
+  float all[64];
   UNROLL for (int r = 0; r < 8; ++r) {
     float v[8];
-    const device uchar* row = row_of<Rows>(sources, code, 8 * tile_quad(lane) + r);
-    Rows::template load<TAIL>(row, 8 * simd + tile_row(lane), v);
-    UNROLL for (int i = 0; i < 8; ++i) transposed[8 * i + r] = v[i];
+    Rows::template unpack<TAIL>(packed.words[r], v);
+    UNROLL for (int i = 0; i < 8; ++i) all[AS_VALUES ? 8 * i + r : 8 * r + i] = v[i];
   }
-  UNROLL for (int m = 0; m < 4; ++m) {
-    out[m] = make_left<T>(transposed + 16 * m, transposed + 16 * m + 8);
-  }
+  UNROLL for (int m = 0; m < 4; ++m) out[m] = make_left<T>(all + 16 * m, all + 16 * m + 8);
 }
 
-template <typename T, typename Rows, bool AS_VALUES>
-METAL_FUNC void load_rows(Sources sources, int code, int simd, uint lane, thread Left<T>* out) {
+// Rows of the window, or else compressed ones, which may have another format.
+template <typename T, typename Rows, typename Pooled, bool MIXED, bool AS_VALUES>
+struct RowTiles {
   // V4's FP8 rows leave their RoPE channels unquantised, and those are the last SIMD group's.
-  const bool tail = Rows::PLAIN_TAIL && simd == Rows::WIDTH / 64 - 1;
-  if (AS_VALUES && tail) load_values<T, Rows, true>(sources, code, simd, lane, out);
-  if (AS_VALUES && !tail) load_values<T, Rows, false>(sources, code, simd, lane, out);
-  if (!AS_VALUES && tail) load_keys<T, Rows, true>(sources, code, simd, lane, out);
-  if (!AS_VALUES && !tail) load_keys<T, Rows, false>(sources, code, simd, lane, out);
-}
+  static METAL_FUNC bool in_tail(int simd) {
+    return Rows::PLAIN_TAIL && simd == Rows::WIDTH / 64 - 1;
+  }
+
+  static METAL_FUNC void fetch(
+      Sources sources, int code, bool in_window, int simd, uint lane, thread Packed<T>& out) {
+    static_assert(!MIXED || !Pooled::PLAIN_TAIL, "only the window's format may have a tail");
+    if (MIXED && !in_window) fetch_chunks<T, Pooled, AS_VALUES, false>(sources, code, simd, lane, out);
+    else if (in_tail(simd)) fetch_chunks<T, Rows, AS_VALUES, true>(sources, code, simd, lane, out);
+    else fetch_chunks<T, Rows, AS_VALUES, false>(sources, code, simd, lane, out);
+  }
+
+  static METAL_FUNC void unpack(
+      const thread Packed<T>& packed, bool in_window, int simd, thread Left<T>* out) {
+    if (MIXED && !in_window) unpack_chunks<T, Pooled, AS_VALUES, false>(packed, out);
+    else if (in_tail(simd)) unpack_chunks<T, Rows, AS_VALUES, true>(packed, out);
+    else unpack_chunks<T, Rows, AS_VALUES, false>(packed, out);
+  }
+};
 
 // Values can also be made from the keys, without decoding the rows again. Chunk c of tile rows 2q
 // and 2q + 1 then moves to the lane with tile row c and quad q, in two shuffles. A lane sends one
@@ -109,7 +126,7 @@ METAL_FUNC void spread_rows(
   }
 }
 
-// The layout of `load_values`, except that row n is at `transposed_place(n)`.
+// The layout of unpacked values, except that row n is at `transposed_place(n)`.
 template <typename T>
 METAL_FUNC void transpose_keys(Exchange plan, const thread Left<T>* keys, thread Left<T>* values) {
   UNROLL for (int m = 0; m < 2; ++m) {

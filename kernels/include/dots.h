@@ -10,9 +10,10 @@
 
 namespace dsv4 {
 
-// The tokens that multiply a matrix.
-struct Inputs {
-  const device uint4* words;
+// The tokens that multiply a matrix. P points to uint4, in any address space.
+template <typename P>
+struct InputsAt {
+  P words;
   int count;
   // Chunks from one token to the next.
   int stride;
@@ -20,8 +21,10 @@ struct Inputs {
   const device uint4* gains;
 };
 
-template <typename T, typename Out, bool NORMED>
-METAL_FUNC Eight<Out> load_input(Inputs x, int token, int chunk) {
+typedef InputsAt<const device uint4*> Inputs;
+
+template <typename T, typename Out, bool NORMED, typename X>
+METAL_FUNC Eight<Out> load_input(X x, int token, int chunk) {
   const int at = metal::min(token, x.count - 1) * x.stride + chunk;
   if (!NORMED && sizeof(T) == sizeof(Out)) return Eight<Out>::load(x.words, at);
   float v[8], gain[8];
@@ -54,9 +57,9 @@ template <typename T, int COLUMNS, int SIMDS, int ROWS, int TOKENS>
 struct TileDots {
   enum { PARTS = SIMDS };
 
-  template <typename F, bool NORMED>
+  template <typename F, bool NORMED, typename X>
   static METAL_FUNC void run(
-      Planes matrix, size_t first, int rows, Inputs x, const threadgroup uint4* table, int simd,
+      Planes matrix, size_t first, int rows, X x, const threadgroup uint4* table, int simd,
       uint lane, threadgroup float* shares) {
     constexpr int TILES = ROWS / 16, SPANS = COLUMNS / 32, STEP = 4 * SIMDS;
     Planes planes[2 * TILES];
@@ -97,9 +100,9 @@ struct TileDots {
 
 // Add to `sums[token * BAND + r]` the product of one span of row r with the four chunks of that
 // token from `chunk` on. Rows after `last` repeat it.
-template <typename F, typename T, int COLUMNS, int BAND, int TOKENS, bool NORMED>
+template <typename F, typename T, int COLUMNS, int BAND, int TOKENS, bool NORMED, typename X>
 METAL_FUNC void add_span_dots(
-    Planes band, int last, int span, Inputs x, int chunk, const threadgroup uint4* table,
+    Planes band, int last, int span, X x, int chunk, const threadgroup uint4* table,
     thread float* sums) {
   typename F::Span spans[BAND];
   UNROLL for (int r = 0; r < BAND; ++r) {
@@ -124,9 +127,9 @@ template <typename T, int COLUMNS, int SIMDS, int ROWS, int TOKENS>
 struct RowDots {
   enum { BAND = ROWS < 4 ? ROWS : 4, BANDS = ROWS / BAND, PARTS = SIMDS / BANDS };
 
-  template <typename F, bool NORMED>
+  template <typename F, bool NORMED, typename X>
   static METAL_FUNC void run(
-      Planes matrix, size_t first, int rows, Inputs x, const threadgroup uint4* table, int simd,
+      Planes matrix, size_t first, int rows, X x, const threadgroup uint4* table, int simd,
       uint lane, threadgroup float* shares) {
     const int row = int(uint(simd) % BANDS) * BAND, part = int(uint(simd) / BANDS);
     const int start = metal::min(row, rows - 1);

@@ -7,8 +7,9 @@
 
 namespace dsv4 {
 
-// Add the products of this lane's `span` of ROWS rows, from `first` on, with four chunks of `x`.
-template <typename F, typename T, int COLUMNS, int ROWS>
+// Add the products of this lane's `span` of ROWS rows, from `first` on, with four chunks of `x`
+// for each of TOKENS. Each token has ROWS / 2 of the `sums`.
+template <typename F, typename T, int COLUMNS, int ROWS, int TOKENS>
 METAL_FUNC void add_spans(
     Planes first, int span, const thread Eight<T>* x, const threadgroup uint4* table,
     thread Tile* sums) {
@@ -16,7 +17,10 @@ METAL_FUNC void add_spans(
   UNROLL for (int r = 0; r < ROWS; ++r) spans[r] = F::fetch(row_in<F, COLUMNS>(first, r), span);
   UNROLL for (int j = 0; j < 4; ++j) {
     UNROLL for (int r = 0; r < ROWS; r += 2) {
-      multiply_lanes(sums[r / 2], decode_pair<F, T>(spans + r, j, table), x[j]);
+      const Left<T> weights = decode_pair<F, T>(spans + r, j, table);
+      UNROLL for (int t = 0; t < TOKENS; ++t) {
+        multiply_lanes(sums[(t * ROWS + r) / 2], weights, x[4 * t + j]);
+      }
     }
   }
 }

@@ -2,6 +2,9 @@
 //
 // A format's `basis` and `store` are called by every lane of a SIMD group, with consecutive chunks
 // in consecutive lanes. Lanes past the end of the row take part but write nothing.
+//
+// A KV format reads a chunk in two steps, so that its loads can run ahead: `fetch` fills up to
+// 2 * sizeof(T) words, and `unpack` makes eight floats of them. Index keys have `load` for both.
 
 namespace dsv4 {
 
@@ -63,6 +66,17 @@ struct PlainRows {
     load_chunk<T>(words_of(row), chunk, out);
   }
 
+  template <bool TAIL>
+  static METAL_FUNC void fetch(const device uchar* row, int chunk, thread uint* raw) {
+    constexpr int COUNT = sizeof(T) / 2;
+    UNROLL for (int i = 0; i < COUNT; ++i) spread(words_of(row)[chunk * COUNT + i], raw + 4 * i);
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void unpack(const thread uint* raw, thread float* out) {
+    UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<T>::at(raw, i);
+  }
+
   static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
     if (chunk < W / 8) store_chunk<T>((device uint4*)row, chunk, v);
   }
@@ -78,20 +92,26 @@ struct Fp8Rows {
 
   // TAIL says whether the chunk is one of the last eight, the RoPE channels.
   template <bool TAIL>
-  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+  static METAL_FUNC void fetch(const device uchar* row, int chunk, thread uint* raw) {
     const device uint2* pairs = (const device uint2*)row;
     if (TAIL) {
-      uint raw[2 * sizeof(T)];
       UNROLL for (int i = 0; i < int(sizeof(T)); ++i) {
         const uint2 pair = pairs[BODY / 8 + (chunk - BODY / 8) * int(sizeof(T)) + i];
         raw[2 * i] = pair.x;
         raw[2 * i + 1] = pair.y;
       }
-      UNROLL for (int i = 0; i < 8; ++i) out[i] = Values<T>::at(raw, i);
     } else {
       const uint2 codes = pairs[chunk];
-      decode_e4m3(codes.x, codes.y, row[SCALES + (chunk >> 3)], out);
+      raw[0] = codes.x;
+      raw[1] = codes.y;
+      raw[2] = row[SCALES + (chunk >> 3)];
     }
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void unpack(const thread uint* raw, thread float* out) {
+    if (TAIL) PlainRows<T, W>::template unpack<TAIL>(raw, out);
+    else decode_e4m3(raw[0], raw[1], raw[2], out);
   }
 
   static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
@@ -120,9 +140,16 @@ struct WholeFp8Rows {
   static METAL_FUNC void basis(thread float*, int) {}
 
   template <bool TAIL>
-  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
+  static METAL_FUNC void fetch(const device uchar* row, int chunk, thread uint* raw) {
     const uint2 codes = ((const device uint2*)row)[chunk];
-    decode_e4m3(codes.x, codes.y, row[W + (chunk >> 2)], out);
+    raw[0] = codes.x;
+    raw[1] = codes.y;
+    raw[2] = row[W + (chunk >> 2)];
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void unpack(const thread uint* raw, thread float* out) {
+    decode_e4m3(raw[0], raw[1], raw[2], out);
   }
 
   static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
@@ -145,8 +172,14 @@ struct Fp4Rows {
   }
 
   template <bool TAIL>
-  static METAL_FUNC void load(const device uchar* row, int chunk, thread float* out) {
-    decode_e2m1(((const device uint*)row)[chunk], scale_of(row[W / 2 + (chunk >> 1)]), out);
+  static METAL_FUNC void fetch(const device uchar* row, int chunk, thread uint* raw) {
+    raw[0] = ((const device uint*)row)[chunk];
+    raw[1] = row[W / 2 + (chunk >> 1)];
+  }
+
+  template <bool TAIL>
+  static METAL_FUNC void unpack(const thread uint* raw, thread float* out) {
+    decode_e2m1(raw[0], scale_of(raw[1]), out);
   }
 
   static METAL_FUNC void store(device uchar* row, int chunk, const thread float* v) {
@@ -254,6 +287,17 @@ METAL_FUNC void pack_row(
     if (lane + 32 * n < CHUNKS) load_chunk<T>(words_of(x), lane + 32 * n, v + 8 * n);
   }
   finish_row<Rows>(v, norm, cos_sin, eps, row, lane);
+}
+
+// One chunk of a head of the indexer's queries, rounded as the keys are. Sixteen lanes take a head.
+template <typename Keys, typename T>
+METAL_FUNC void index_query(
+    const device T* head, const device float* cos_sin, int chunk, thread float* v) {
+  static_assert(Keys::WIDTH == 128, "a head is 16 chunks");
+  load_chunk<T>(words_of(head), chunk, v);
+  if (chunk >= 8) rotate(v, cos_sin, chunk - 8, 1.0f);
+  Keys::basis(v, chunk);
+  Keys::round_trip(v);
 }
 
 // The token of this chunk that ring slot `slot` ends up holding; negative if it keeps what it has.

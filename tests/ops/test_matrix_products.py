@@ -151,7 +151,7 @@ def test_an_example_makes_the_same_expert_kernels_as_real_arguments(tuning, used
         ).example(Size(1, 1, 0))
         x, chosen = mx.zeros((1, tokens, 128)), mx.zeros((1, tokens, used), mx.int32)
         op, backend = (
-            FewExperts.serving(tuning, x, chosen, routed, shared, 0.0),
+            FewExperts.serving(tuning, x, chosen.shape[-1], routed, shared, 0.0),
             LaunchLog("metal", tuning),
         )
         backend.run(op, x, chosen, chosen.astype(F32), routed, shared)

@@ -10,15 +10,17 @@ from dsv4_mlx.ops.by_expert import ByExpert
 from dsv4_mlx.ops.compress import Compress
 from dsv4_mlx.ops.engram import EngramGate
 from dsv4_mlx.ops.few_experts import FewExperts
+from dsv4_mlx.ops.fused_attention import FusedAttention
 from dsv4_mlx.ops.hyper_mix import HyperMix
 from dsv4_mlx.ops.index_queries import IndexQueries
-from dsv4_mlx.ops.index_scores import IndexScores
+from dsv4_mlx.ops.index_scores import IndexScores, QueriesAndScores
 from dsv4_mlx.ops.matmul import Dequantize, MatMul
 from dsv4_mlx.ops.matvec import MatVec
 from dsv4_mlx.ops.mlx_matmul import MlxMatMul
 from dsv4_mlx.ops.pack import PackRows
 from dsv4_mlx.ops.pool import Pool
 from dsv4_mlx.ops.route import Route
+from dsv4_mlx.ops.routed_experts import RoutedExperts
 from dsv4_mlx.ops.top_k import TopK
 from dsv4_mlx.ops.window import WindowRows
 
@@ -138,7 +140,41 @@ MATRIX_OPS = [
     MlxMatMul(FP4, BF16, 4096, "sorted"),
     MlxMatMul(Dense(F32), F32, 128, "experts"),
 ]
-ALL = CACHE_OPS | TUNED | CHOICE_OPS | {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
+
+
+def fused_attention(attend, waiting=None, wo_a=None, groups=2):
+    rows = attend.rows
+    columns = attend.heads * rows.width // groups
+    return FusedAttention(
+        attend,
+        None if waiting is None else WindowRows(rows, attend.window + 16, EPS, waiting),
+        wo_a and MatVec((wo_a,), (rows.dtype,), rows.dtype, columns, 1, groups),
+    )
+
+
+FUSED_OPS = {
+    fused_attention(
+        Attend(Fp8Rows(512, BF16), 16, 128, 4, 70, EPS, True), ((24, 2, 1024), (23, 2, 256)), Q8
+    ): ROUNDING[BF16],
+    fused_attention(Attend(PlainRows(192, F32), 8, 20, 0, 0, EPS, True), ()): ROUNDING[F32],
+    fused_attention(
+        Attend(WholeFp8Rows(128, F32), 8, 128, 1, 0, None, True, Fp4Rows(128, F32)), wo_a=IQ2
+    ): ROUNDING[F32],
+    QueriesAndScores(IndexScores(Fp4Keys(128, BF16), 24, 4)): ROUNDING[BF16],
+    QueriesAndScores(IndexScores(PlainRows(128, F32), 8, 4)): ROUNDING[F32],
+    RoutedExperts(
+        Route(256, 6, False, 1.5, few=False),
+        FewExperts((IQ2, Q8), (Q2, Q8), BF16, 256, 256, 6, 10.0, tokens=1),
+    ): ROUNDING[BF16],
+    RoutedExperts(
+        Route(20, 2, True, 1.5, few=True),
+        FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 128, 2, 0.0, tokens=1),
+    ): ROUNDING[F32],
+    HyperMix(BF16, F16, 4, 2176, 20, EPS, EPS, experts=20, router_dtype=F16): ROUNDING[BF16],
+    HyperMix(F32, F32, 4, 384, 20, EPS, EPS, True, True, 7, BF16): ROUNDING[F32],
+}
+ALL = CACHE_OPS | TUNED | CHOICE_OPS | FUSED_OPS
+ALL |= {op: ROUNDING[op.dtype] for op in MATRIX_OPS}
 
 
 def label(op):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -17,6 +18,7 @@ _PARAGRAPH = re.compile(r"\n\n+(?=\S)")
 _DEFINED = re.compile(
     r"^(?:struct (\w+)|typedef .* (\w+);|#define (\w+)|METAL_FUNC [^(]*?(\w+)\()", re.MULTILINE
 )
+_IFDEF = re.compile(r"^#ifdef (\w+)\n(.*?)(?:^#else\n(.*?))?^#endif\n", re.MULTILINE | re.DOTALL)
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+ \w+\[)")
 _ADDRESS_SPACE = re.compile(r"\b(?:device|constant|threadgroup|thread) ")
 
@@ -75,6 +77,11 @@ def kernel(name: str) -> tuple[str, str]:
     """
     header, body = _read(f"{name}.metal", set()).split(_BODY_MARK)
     return _COMMENT.sub("", header), squeeze(_COMMENT.sub("", body))
+
+
+def specialised(body: str, macros: Collection[str]) -> str:
+    """`body` with each `#ifdef` resolved, so that what it leaves out is not `needed` either."""
+    return _IFDEF.sub(lambda match: match[2] if match[1] in macros else match[3] or "", body)
 
 
 def needed(header: str, body: str) -> str:

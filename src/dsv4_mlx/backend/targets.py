@@ -16,6 +16,8 @@ from .tuning import Tuning
 
 SIMD = 32
 """Lanes in a SIMD group, and in a warp."""
+THREADGROUP_BYTES = 32 << 10
+"""The most threadgroup memory that Metal gives a kernel."""
 
 
 @dataclass(eq=False)
@@ -39,7 +41,7 @@ class Target:
     @property
     def threadgroup_bytes(self) -> int:
         """The most threadgroup memory that a kernel may declare."""
-        return (32 if self.platform == "metal" else 48) << 10
+        return THREADGROUP_BYTES if self.platform == "metal" else 48 << 10
 
     def launch(
         self,
@@ -83,6 +85,7 @@ class Target:
         resident: int,
     ) -> Callable[..., list[mx.array]]:
         header, body = sources.kernel(name)
+        body = sources.specialised(body, dict(macros))
         # In the body, since that is where MLX looks for the `_shape` arguments that they may name.
         for macro, value in macros:
             text = value if isinstance(value, str) else f"{float(value)!r}f"

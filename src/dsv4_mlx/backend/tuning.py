@@ -14,6 +14,8 @@ from typing import Any
 from ..errors import Error
 
 VARIABLE = "DSV4_TUNING"
+NEVER = 1 << 30
+"""As a threshold, more tokens than any pass has."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Tuning:
     """Whether prefill loads weights and tokens a step ahead, which takes more registers."""
     matmul_tokens: int
     """At prefill, how many tokens share one decoding of the weights."""
+    matmul_resident: int
+    """At prefill, how many threadgroups the compiler leaves registers for on a core."""
+    slab_pairs_from: int
+    """From this many (token, expert) pairs on, experts are dequantised for MLX's dense matmul."""
     mlx_matmuls: bool
     """Whether passes of over 8 tokens use MLX's own matmuls, for the formats that it knows."""
     dequantize_from: int
@@ -50,12 +56,16 @@ class Tuning:
     """At prefill, how many heads share one pass over the KV rows."""
     attention_transposes: bool
     """Whether values are the decoded keys, transposed by shuffles, or are decoded a second time."""
+    attention_prefetch: bool
+    """Whether KV rows are loaded a pass ahead, which takes more registers."""
     attention_products: int
     """The most tokens x heads x KV rows in one launch."""
     split_attention_below: int
     """With fewer tokens than this, each token's KV rows are split over several threadgroups."""
     split_attention_heads: int
     """As `attention_heads`, when they are split."""
+    split_attention_passes: int
+    """The fewest passes of 32 rows that a threadgroup then takes. More leave less to merge."""
     index_tokens: int
     """How many tokens share one decoding of the indexer's keys."""
     index_tiles: int
@@ -66,6 +76,18 @@ class Tuning:
     """How many tokens share one read of a Hyper-Connection's weights."""
     fused_hyper_tokens: int
     """Up to this many tokens, a Hyper-Connection is one launch and not two."""
+
+    # Fusions for a step of one token. Each spares a launch, and repeats its work in many cores.
+    fused_router: bool
+    """Whether the Hyper-Connection before the experts also gives the router's logits."""
+    fused_route: bool
+    """Whether the experts' first kernel chooses the experts."""
+    fused_window: bool
+    """Whether attention also updates the sliding window."""
+    fused_merge: bool
+    """Whether the product with `wo_a` merges the parts of split attention."""
+    fused_index_keys: int
+    """Up to this many keys, the indexer's queries are rotated and rounded where they are scored."""
 
     # Running a model.
     compiled_tokens: int
@@ -90,6 +112,8 @@ METAL = Tuning(
     matmul_simds=8,
     matmul_prefetch=False,
     matmul_tokens=32,
+    matmul_resident=1,
+    slab_pairs_from=NEVER,
     # They are tuned for each chip, and are the only way to an M5's tensor units.
     mlx_matmuls=True,
     dequantize_from=256,
@@ -97,10 +121,12 @@ METAL = Tuning(
     attention_heads=16,
     # Apple's GPUs have no FP8 conversion, and shift at a quarter rate, so decoding is dear.
     attention_transposes=True,
+    attention_prefetch=False,
     # macOS kills a launch that runs for too long.
     attention_products=1 << 28,
     split_attention_below=32,
     split_attention_heads=16,
+    split_attention_passes=1,
     index_tokens=16,
     # Apple's tiles multiply floats, and two tiles widened to float would take all 128 registers.
     index_tiles=1,
@@ -108,6 +134,13 @@ METAL = Tuning(
     hyper_tokens=8,
     # The fused kernel keeps only two cores busy, and has lost to two launches on Macs.
     fused_hyper_tokens=0,
+    # A launch that waits for the one before costs about 8 µs, and these two repeat little work.
+    fused_router=True,
+    fused_route=True,
+    # The window's launch waits for nothing, and the other two repeat more than they spare.
+    fused_window=False,
+    fused_merge=False,
+    fused_index_keys=0,
     compiled_tokens=64,
     keep_alive_seconds=1.0,
     draft_round_cost=1.2,
@@ -124,20 +157,29 @@ CUDA = Tuning(
     matmul_simds=8,
     matmul_prefetch=True,
     matmul_tokens=64,
+    matmul_resident=1,
+    slab_pairs_from=NEVER,
     # There MLX's quantised matmuls are slow, and take minutes to compile.
     mlx_matmuls=False,
     dequantize_from=256,
     sort_pairs_from=64,
     attention_heads=32,
     attention_transposes=False,
+    attention_prefetch=True,
     attention_products=1 << 28,
     split_attention_below=32,
-    split_attention_heads=16,
+    split_attention_heads=8,
+    split_attention_passes=4,
     index_tokens=16,
     index_tiles=2,
     hyper_early_chunks=4,
     hyper_tokens=8,
     fused_hyper_tokens=8,
+    fused_router=True,
+    fused_route=True,
+    fused_window=True,
+    fused_merge=True,
+    fused_index_keys=1 << 16,
     compiled_tokens=64,
     keep_alive_seconds=0,
     draft_round_cost=1.2,
@@ -146,18 +188,24 @@ CUDA = Tuning(
 
 TABLES = {"metal": METAL, "cuda": CUDA}
 
-NEVER = 1 << 30
-"""As a threshold, more tokens than any pass has."""
-
 # The values that `dsv4 tune` tries, with the likeliest gains first in case its time runs out. They
 # include both tables' own, and each must work beside any value of the other fields.
 CANDIDATES: dict[str, tuple[Any, ...]] = {
     "tiled_from": (1, 2, 3),
     "tiled_experts": (False, True),
     "fused_hyper_tokens": (0, 2, 8),
+    "fused_router": (False, True),
+    "fused_route": (False, True),
+    "fused_window": (False, True),
+    "split_attention_passes": (1, 4),
+    "fused_merge": (False, True),
+    "fused_index_keys": (0, 1 << 16),
     "mlx_matmuls": (False, True),
     "matmul_tokens": (16, 32, 64),
     "matmul_prefetch": (False, True),
+    "matmul_resident": (1, 2),
+    "slab_pairs_from": (8192, NEVER),
+    "attention_prefetch": (False, True),
     "attention_transposes": (False, True),
     "attention_heads": (8, 16, 32),
     "dequantize_from": (64, 256, NEVER),

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 
 from ..config import Rope
-from ..ops.attend import KVView
+from ..formats.matrix import Matrix
+from ..ops.attend import Attend, KVView
+from ..ops.fused_attention import FusedAttention
 from ..ops.index_queries import IndexQueries
-from ..ops.index_scores import IndexScores, whole_blocks
+from ..ops.index_scores import IndexScores, QueriesAndScores, whole_blocks
+from ..ops.linear import groups_matvec, project_groups
 from ..ops.top_k import TopK
 from ..ops.window import WindowRows
 from . import rings, views
@@ -22,11 +27,24 @@ _SCORES_PER_DISPATCH = 1 << 26
 """Bounds the indexer's scratch memory, and the time of one dispatch, at any context."""
 
 
+class Sliding(NamedTuple):
+    """An update of the window that has not run yet."""
+
+    op: WindowRows
+    args: tuple[Any, ...]
+    """Its `kv`, `norm` and `others`."""
+    rings: tuple[str, ...]
+    """The names of the arrays that it replaces."""
+
+
 class LayerCache(BaseLayerCache):
     """The sliding window, the compressed rows, the index keys and the open groups of one layer.
 
     mlx-lm saves this class by its bare name, so the name cannot change.
     """
+
+    fuses: ClassVar[bool] = True
+    """Whether `attend` can take a `Sliding` window and `wo_a`."""
 
     def __init__(self, layout: Layout, arrays: dict[str, mx.array] | None = None) -> None:
         super().__init__(layout, arrays)
@@ -41,13 +59,30 @@ class LayerCache(BaseLayerCache):
         In a step that completes no group, `waiting` holds each compressor's values and gates, by
         the name of its buffer. The same launch stores them, and `compress` need not be called.
         """
-        layout, ring = self.layout, self.arrays["window"]
-        opened = {f"open_{name}": inputs for name, inputs in waiting.items()}
+        return self._slide(step, rope, self._sliding(kv, norm, waiting))
+
+    def slide_for_attention(
+        self, step: Step, rope: Rope, kv: mx.array, norm: mx.array, **waiting: Sequence[mx.array]
+    ) -> KVView | Sliding:
+        """As `slide`, but it may leave the work to the launch of `attend`, which must follow."""
+        sliding = self._sliding(kv, norm, waiting)
+        later = self.fuses and step.fuses(step.backend.tuning.fused_window)
+        return sliding if later else self._slide(step, rope, sliding)
+
+    def _sliding(
+        self, kv: mx.array, norm: mx.array, waiting: Mapping[str, Sequence[mx.array]]
+    ) -> Sliding:
+        layout, opened = self.layout, {f"open_{name}": inputs for name, inputs in waiting.items()}
         shapes = tuple(layout.compressors[name].ring_shape for name in waiting)
         op = WindowRows(layout.rows, layout.slots, layout.eps, shapes)
         others = [(*inputs, self.arrays[name]) for name, inputs in opened.items()]
-        new, *later = step.backend.run(op, kv, norm, step.cos_sin(rope), ring, step.cursor, *others)
-        self.arrays.update(zip(["window", *opened], later, strict=True))
+        return Sliding(op, (kv, norm, *others), ("window", *opened))
+
+    def _slide(self, step: Step, rope: Rope, sliding: Sliding) -> KVView:
+        (kv, norm, *others), ring = sliding.args, self.arrays["window"]
+        cos_sin = step.cos_sin(rope)
+        new, *later = step.backend.run(sliding.op, kv, norm, cos_sin, ring, step.cursor, *others)
+        self.arrays.update(zip(sliding.rings, later, strict=True))
         self._mark(step, "window", ring, lambda *at: new[at])
         return KVView(ring, new)
 
@@ -85,11 +120,15 @@ class LayerCache(BaseLayerCache):
         keys, ratio, run = self.layout.keys, self.layout.ratio, step.backend.run
         assert keys is not None
         heads, visible = weights.shape[2], step.extents[ratio].visible
-        q = run(IndexQueries(keys, heads), q, step.cos_sin(rope))
         score, count, indices = IndexScores(keys, heads, ratio), whole_blocks(visible), []
-        stored = self.buffer(step, "keys")
+        stored, fused = self.buffer(step, "keys"), QueriesAndScores(score)
+        if step.fuses(count <= step.backend.tuning.fused_index_keys) and not fused.unsupported():
+            scores_of = partial(run, fused, step.cos_sin(rope))
+        else:
+            scores_of = partial(run, score)
+            q = run(IndexQueries(keys, heads), q, step.cos_sin(rope))
         for at, cursor in query_slices(step, count):
-            scores = run(score, q[:, at], weights[:, at], stored, cursor, count)
+            scores = scores_of(q[:, at], weights[:, at], stored, cursor, count)
             if step.hooked("attn.index_scores"):
                 edited = step.hook("attn.index_scores", scores[..., :visible])
                 if step.edited("attn.index_scores"):
@@ -103,25 +142,57 @@ class LayerCache(BaseLayerCache):
         rope: Rope,
         q: mx.array,
         sinks: mx.array,
-        window: KVView,
+        window: KVView | Sliding,
         rows: mx.array | None,
         indices: mx.array | None,
+        wo_a: Matrix | None = None,
     ) -> mx.array:
-        """Attention over the window and the compressed `rows`: those at `indices`, or else all."""
-        layout, view, edited = self.layout, window, step.edited("attn.selected")
+        """Attention over the window and the compressed `rows`: those at `indices`, or else all.
+
+        Given `wo_a`, for a single token, the result is the heads' product with that.
+        """
+        layout, backend, edited = self.layout, step.backend, step.edited("attn.selected")
         if edited and indices is not None:
             indices = views.without_repeats(indices)
-        if layout.ratio:
-            extent = step.extents[layout.ratio].visible
-            view = KVView(window.ring, window.new_kv, rows, extent, indices)
-        (batch, tokens, _), heads = q.shape, sinks.size
-        split = batch * tokens < step.backend.tuning.split_attention_below
+        (batch, tokens, _), heads, cos_sin = q.shape, sinks.size, step.cos_sin(rope)
+        split = batch * tokens < backend.tuning.split_attention_below
         op = layout.attention(heads, 0 if indices is None else indices.shape[-1], split)
         op = replace(op, ringless=True) if step.ringless else op
-        views.show_attention(step, op, q, step.cos_sin(rope), sinks, view)
+        compressed = (rows, step.extents[layout.ratio].visible, indices) if layout.ratio else ()
+
+        if not edited and not step.hooked(*views.ATTENTION):
+            out = self._fused(step, op, (q, cos_sin, sinks), window, compressed, wo_a)
+            if out is not None:
+                return out
+        window = self._slide(step, rope, window) if isinstance(window, Sliding) else window
+        view = KVView(window.ring, window.new_kv, *compressed)
+        views.show_attention(step, op, q, cos_sin, sinks, view)
         if edited and indices is not None:
             view = view._replace(indices=views.ascending(indices))
-        return step.backend.run(op, q, step.cos_sin(rope), sinks, view, step.cursor)
+        out = backend.run(op, q, cos_sin, sinks, view, step.cursor)
+        return project_groups(backend, out, wo_a) if wo_a else out
+
+    def _fused(
+        self,
+        step: Step,
+        attend: Attend,
+        queries: tuple[mx.array, mx.array, mx.array],
+        window: KVView | Sliding,
+        compressed: tuple[Any, ...],
+        wo_a: Matrix | None,
+    ) -> mx.array | None:
+        """The result of `attend` in fewer launches, if anything can be joined to attention."""
+        sliding = window if isinstance(window, Sliding) else None
+        output = groups_matvec(step.backend, queries[0], wo_a) if wo_a else None
+        op = FusedAttention(attend, sliding.op if sliding else None, output)
+        if not (sliding or wo_a) or (wo_a and not output) or op.unsupported():
+            return None
+        ring = self.arrays["window"]
+        own = window[:2] if isinstance(window, KVView) else (ring, ring)
+        args = KVView(*own, *compressed), step.cursor, sliding.args if sliding else ()
+        out, *rings = step.backend.run(op, *queries, *args, [wo_a] if wo_a else [])
+        self.arrays.update(zip(sliding.rings if sliding else (), rings, strict=True))
+        return out
 
     def buffer(self, step: Step, name: str) -> mx.array:
         """The buffer `name`, without the spare slots that `cache.slots` may have given it."""

@@ -95,6 +95,10 @@ class Step:
         """Whether a hook may change one of these. If it only looks, the fused result stands."""
         return any(self.hooks.edits(self.layer, kind) for kind in kinds)
 
+    def fuses(self, wanted: bool) -> bool:
+        """Whether a fusion that the tuning table wants applies. They are for a single token."""
+        return wanted and self.backend.target is not None and self.tokens.size == 1
+
     def show(self, kind: str, compute: Callable[[], mx.array]) -> None:
         """A hook point for a value that the pass does not go on from. It is computed if wanted."""
         if self.hooked(kind):

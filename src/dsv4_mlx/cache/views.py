@@ -12,7 +12,7 @@ from .step import Step
 POOLING = {"rows": "attn.pooling", "keys": "attn.index_pooling"}
 """The hook point of each buffer's compressor."""
 
-_ATTENTION = ("attn.weights.window", "attn.weights.compressed", "attn.weights.sink", "attn.shares")
+ATTENTION = ("attn.weights.window", "attn.weights.compressed", "attn.weights.sink", "attn.shares")
 _ATTENTION_TOKENS = 128
 """Attention weights are computed for this many tokens at a time, to bound scratch memory."""
 
@@ -68,7 +68,7 @@ def show_attention(
     step: Step, op: Attend, q: mx.array, cos_sin: mx.array, sinks: mx.array, view: KVView
 ) -> None:
     """The softmax weights of the window, the compressed rows and the sink."""
-    if not step.hooked(*_ATTENTION):
+    if not step.hooked(*ATTENTION):
         return
     for start in range(0, q.shape[1], _ATTENTION_TOKENS):
         at = slice(start, min(start + _ATTENTION_TOKENS, q.shape[1]))
@@ -78,5 +78,5 @@ def show_attention(
         band = mx.arange(at.stop - start)[:, None] + mx.arange(op.window)
         window = mx.take_along_axis(window, band[None, :, None], axis=-1)
         shares = mx.stack([part.sum(axis=-1) for part in (window, compressed, sink)], axis=-1)
-        for kind, value in zip(_ATTENTION, (window, compressed, sink[..., 0], shares), strict=True):
+        for kind, value in zip(ATTENTION, (window, compressed, sink[..., 0], shares), strict=True):
             step.hook(kind, value)

@@ -98,7 +98,8 @@ def _lengths(model: Model) -> list[int]:
     """Of a call: every short one, and one at each threshold that changes a choice of kernel."""
     table, window = model.backend.tuning, model.config.sliding_window
     thresholds = [table.split_attention_below, table.dequantize_from, window, window + 1]
-    thresholds.append(-(-table.sort_pairs_from // model.config.num_experts_per_tok))
+    used = model.config.num_experts_per_tok
+    thresholds += [-(-pairs // used) for pairs in (table.sort_pairs_from, table.slab_pairs_from)]
     reached = (threshold for threshold in thresholds if threshold <= CHUNK)
     return sorted({*range(1, DECODE_TOKENS + 2), 2 * DECODE_TOKENS + 1, *reached})
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from ..backend import Backend
 from ..cache import LayerCache, Step, views
+from ..cache.layer import Sliding
 from ..config import Config, LayerPlan
 from ..ops.attend import KVView
-from .linear import Norm, project, project_groups
+from .linear import Norm, matrix_of, project, project_groups
 
 
 class Compressor(nn.Module):
@@ -65,7 +68,7 @@ class AttentionCore(nn.Module):
     def attend(
         self,
         q: mx.array,
-        window: KVView,
+        window: KVView | Sliding,
         rows: mx.array | None,
         indices: mx.array | None,
         step: Step,
@@ -74,8 +77,11 @@ class AttentionCore(nn.Module):
         """From the queries to the sublayer's output."""
         count = self.attn_sink.size
         q = step.hook_heads("attn.queries", q, count)
-        heads = cache.attend(step, self.rope, q, self.attn_sink, window, rows, indices)
-        return self.output(step.hook_heads("attn.heads", heads, count), step.backend)
+        attend = partial(cache.attend, step, self.rope, q, self.attn_sink, window, rows, indices)
+        merges = cache.fuses and step.fuses(step.backend.tuning.fused_merge)
+        if merges and not step.hooked("attn.heads") and (wo_a := matrix_of(self.wo_a)):
+            return project(step.backend, attend(wo_a), [self.wo_b])[0]
+        return self.output(step.hook_heads("attn.heads", attend(), count), step.backend)
 
     def output(self, heads: mx.array, backend: Backend) -> mx.array:
         low = project_groups(backend, heads, self.wo_a, self.groups)
@@ -105,9 +111,9 @@ class Attention(AttentionCore):
         closing = inputs and step.extents[cache.layout.ratio].closing
         if not closing and not step.hooked("attn.rows", *views.POOLING.values()):
             # Most decode steps complete no group, so the compressors need no launch of their own.
-            window = cache.slide(step, self.rope, kv, self.kv_norm.weight, **inputs)
+            window = cache.slide_for_attention(step, self.rope, kv, self.kv_norm.weight, **inputs)
         else:
-            window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
+            window = cache.slide_for_attention(step, self.rope, kv, self.kv_norm.weight)
             for compressor in compressors:
                 compressor(*inputs[compressor.into], step, cache)
         indices = indexer(index_q[0], pooled[-1], step, cache) if indexer else None

@@ -17,10 +17,16 @@ from ..ops import linear as ops
 from ..ops.by_expert import FEWEST
 from ..ops.few_experts import FewExperts, swiglu
 from ..ops.route import Route
+from ..ops.routed_experts import RoutedExperts
 from .linear import matrix_of, project, project_experts
 
 _MAX_PAIRS = 1 << 15
 """MLX's expert matmul has been wrong on some chips for more rows than this."""
+_INSIDE = tuple(
+    f"ffn.{kind}"
+    for kind in ("router_logits", "experts", "expert_weights", "expert_outputs", "shared_output")
+)
+"""The hook points between the router's logits and the output."""
 
 
 class Router(nn.Module):
@@ -38,11 +44,20 @@ class Router(nn.Module):
 
     def __call__(self, x: mx.array, step: Step) -> tuple[mx.array, mx.array]:
         """`[batch, tokens, hidden]` -> the chosen experts and their weights."""
+        return self.choose(self.logits(x, step.backend), step)
+
+    def logits(self, x: mx.array, backend: Backend) -> mx.array:
         matrix = Matrix(Dense(self.weight.dtype), (self.weight,))
-        (logits,) = ops.project(step.backend, x, [matrix], [mx.float32])
-        logits, hashed = step.hook("ffn.router_logits", logits), "tid2eid" in self
+        return ops.project(backend, x, [matrix], [mx.float32])[0]
+
+    def route(self, step: Step) -> tuple[Route, mx.array]:
+        """The op that chooses in this step, and its guide."""
+        hashed = "tid2eid" in self
         guide = self.tid2eid if hashed else self.choice_bias(step)
-        op = self.settings(few=hashed and step.tokens.size < 8, varied=guide.ndim == 3)
+        return self.settings(few=hashed and step.tokens.size < 8, varied=guide.ndim == 3), guide
+
+    def choose(self, logits: mx.array, step: Step) -> tuple[mx.array, mx.array]:
+        logits, (op, guide) = step.hook("ffn.router_logits", logits), self.route(step)
         chosen, weights = step.backend.run(op, logits, guide, step.tokens)
         if (forced := step.hook("ffn.experts", chosen)) is not chosen:
             # A token whose experts were changed gets the router's weights for the new ones.
@@ -79,11 +94,33 @@ class MoE(nn.Module):
         self.shared_experts = Expert(config, partial(nn.Linear, bias=False))
         self.limit, self.used = config.swiglu_limit, config.num_experts_per_tok
 
-    def __call__(self, x: mx.array, step: Step) -> mx.array:
-        """`[batch, tokens, hidden]` -> the same."""
-        chosen, weights = self.gate(x, step)
+    def __call__(self, x: mx.array, step: Step, logits: mx.array | None = None) -> mx.array:
+        """`[batch, tokens, hidden]` -> the same. `logits` are the router's, if they are known."""
+        given, x = x, step.hook("ffn.input", x)
+        if logits is None:
+            logits = self.gate.logits(x, step.backend)
+        elif x is not given:
+            # They would round differently, and a token that was left alone must not change at all.
+            logits = mx.where((x == given).all(), logits, self.gate.logits(x, step.backend))
+        if (mixed := self.route_and_mix(x, logits, step)) is not None:
+            return mixed
+        chosen, weights = self.gate.choose(logits, step)
         mixed, each = self.outputs(x, chosen, weights, step)
         return mixed if each is None else self._hook_outputs(x, each, weights, mixed, step)
+
+    def route_and_mix(self, x: mx.array, logits: mx.array, step: Step) -> mx.array | None:
+        """The output, if one op can choose the experts and run them. Hooks need the two apart."""
+        backend = step.backend
+        if not step.fuses(backend.tuning.fused_route) or step.hooked(*_INSIDE):
+            return None
+        routed, shared = self.experts.matrices(), self.shared_experts.matrices()
+        if not are_few(backend, x, routed, shared):
+            return None
+        route, guide = self.gate.route(step)
+        experts = FewExperts.serving(backend.tuning, x, self.used, routed, shared, self.limit)
+        if (op := RoutedExperts(route, experts)).unsupported():
+            return None
+        return backend.run(op, logits, guide, step.tokens, x, routed, shared)
 
     def outputs(
         self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step
@@ -113,7 +150,7 @@ class MoE(nn.Module):
     def _mix(self, x: mx.array, chosen: mx.array, weights: mx.array, backend: Backend) -> mx.array:
         routed, shared = self.experts.matrices(), self.shared_experts.matrices()
         if are_few(backend, x, routed, shared):
-            op = FewExperts.serving(backend.tuning, x, chosen, routed, shared, self.limit)
+            op = FewExperts.serving(backend.tuning, x, self.used, routed, shared, self.limit)
             return backend.run(op, x, chosen, weights, routed, shared)
         return self._sum(self._each(x, chosen, backend), weights, self._shared(x, backend))
 

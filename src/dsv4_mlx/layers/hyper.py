@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -28,9 +29,14 @@ class HyperConnection(nn.Module):
         self.rounds, self.eps = 0 if head else config.hc_sinkhorn_iters, config.hc_eps
         self.lagged = lagged
 
-    def __call__(self, streams: Streams, norm: Norm, backend: Backend) -> tuple[mx.array, ...]:
-        """The up-to-date streams, the normed input and, except at the head, the next mix."""
-        return mix_streams(self, streams, (self.fn, self.base, self.scale), norm, backend)
+    def __call__(
+        self, streams: Streams, norm: Norm, backend: Backend, router: mx.array | None = None
+    ) -> tuple[mx.array, ...]:
+        """The up-to-date streams, the normed input and, except at the head, the next mix.
+
+        Given the `router`'s weight, for a single token, the router's logits follow.
+        """
+        return mix_streams(self, streams, (self.fn, self.base, self.scale), norm, backend, router)
 
     def shares(self, values: mx.array, norm: Norm) -> mx.array:
         """`[batch, tokens, copies]`: the weights that it reads with, which stay inside the op."""
@@ -45,6 +51,7 @@ def mix_streams(
     weights: tuple[mx.array, mx.array, mx.array],
     norm: Norm,
     backend: Backend,
+    router: mx.array | None = None,
 ) -> tuple[mx.array, ...]:
     """Run the op with the settings of `module`, and `weights` as its fn, base and scale."""
     dtype, (batch, tokens, copies, width) = streams.values.dtype, streams.values.shape
@@ -53,7 +60,10 @@ def mix_streams(
     )
     settings = (module.rounds, module.eps, norm.eps, module.lagged)
     op = HyperMix(dtype, weights[0].dtype, copies, width, *settings, whole)
-    return backend.run(op, streams, *weights, norm.weight)
+    if router is None:
+        return backend.run(op, streams, *weights, norm.weight)
+    op = replace(op, experts=len(router), router_dtype=router.dtype)
+    return backend.run(op, streams, *weights, norm.weight, router)
 
 
 def hook_mix(step: Step, sublayer: str, mix: mx.array) -> mx.array:

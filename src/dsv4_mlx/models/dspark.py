@@ -8,7 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..cache import LayerCache, Step
+from ..cache.layer import Sliding
 from ..config import Config, Rope
+from ..formats.matrix import Matrix
 from ..layers.hyper import HyperConnection
 from ..layers.linear import Norm, look_up, project
 from ..ops.attend import KVView
@@ -108,16 +110,20 @@ class _Unmasked(LayerCache):
     causal kernel serves.
     """
 
+    fuses = False
+
     def attend(
         self,
         step: Step,
         rope: Rope,
         q: mx.array,
         sinks: mx.array,
-        window: KVView,
+        window: KVView | Sliding,
         rows: mx.array | None,
         indices: mx.array | None,
+        wo_a: Matrix | None = None,
     ) -> mx.array:
+        assert isinstance(window, KVView) and wo_a is None
         size = q.shape[1]
         cursor = join_cursor([step.cursor[:1] + mx.array([size - 1, 1 - size])] * size)
         cos_sin = step.cos_sin(rope).swapaxes(0, 1)

@@ -24,6 +24,7 @@ from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from .cursor import RING_SLACK, look_back, positions, take_rows
 from .examples import ragged_cursor, random_cos_sin
+from .joined import ALONE, Joined
 from .rope import rms, rotate
 from .small_inputs import in_device_space
 
@@ -135,11 +136,12 @@ class Attend(Op):
             at = slice(start, start + block)
             indices = None if view.indices is None else view.indices[:, at]
             upto = view._replace(new_kv=view.new_kv[:, : at.stop], indices=indices)
-            blocks.append(self._launch(target, q[:, at], cos_sin[:, at], sinks, upto, cursor))
+            (out,) = self.launch(target, q[:, at], cos_sin[:, at], sinks, upto, cursor)
+            blocks.append(self.merge(target, out, cos_sin[:, at], sinks) if self.split else out)
         out = blocks[0] if len(blocks) == 1 else mx.concatenate(blocks, axis=1)
         return out[:, :, : self.heads * width] if spare else out
 
-    def _launch(
+    def launch(
         self,
         target: Target,
         q: mx.array,
@@ -147,19 +149,24 @@ class Attend(Op):
         sinks: mx.array,
         view: KVView,
         cursor: mx.array,
-    ) -> mx.array:
-        """Attend for the last `q.shape[1]` tokens of `view.new_kv`."""
+        window: Joined = ALONE,
+    ) -> list[mx.array]:
+        """Attend for the last `q.shape[1]` tokens of `view.new_kv`; if `split`, only in parts.
+
+        A `window` takes the place of `view.new_kv`, and its rings follow the result.
+        """
         (batch, tokens, _), heads, width = q.shape, sinks.size, self.rows.width
         block = self._heads_per_threadgroup(target, heads, q.dtype)
         passes = sum(-(-n // _ROWS_PER_PASS) for n in (self.window, self.picked or view.extent))
         wanted = -(-target.tuning.cores // (batch * tokens * heads // block))
-        parts = min(passes, wanted, _MAX_PARTS) if self.split else 1
+        most = -(-passes // target.tuning.split_attention_passes)
+        parts = min(most, wanted, _MAX_PARTS) if self.split else 1
         inputs = {
             "q": q,
             "cos_sin": cos_sin,
             "sinks": sinks,
             "ring": view.ring,
-            "new_kv": view.new_kv,
+            **(window.inputs or {"new_kv": view.new_kv}),
         }
         # A layer without compressed rows binds the ring in their place and never reads it.
         inputs["compressed"] = view.ring if view.compressed is None else view.compressed
@@ -168,11 +175,11 @@ class Attend(Op):
             inputs["indices"] = in_device_space(view.indices)
         # A part is `width` weighted sums, then its largest score and its sum of weights, padded.
         partial = ((batch, tokens, heads, parts, width + 8), mx.float32)
-        (out,) = target.launch(
+        return target.launch(
             "attend",
             inputs,
-            {"out": partial if self.split else (q.shape, q.dtype)},
-            groups=(tokens * (heads // block), parts, batch),
+            {"out": partial if self.split else (q.shape, q.dtype), **window.outputs},
+            groups=(tokens * (heads // block), parts, 2 if window.inputs else batch),
             simds=width // 64,
             template={
                 "T": q.dtype,
@@ -187,23 +194,29 @@ class Attend(Op):
                 "MIXED": self.pooled not in (None, self.rows),
                 "RINGLESS": self.ringless,
                 "TRANSPOSES": target.tuning.attention_transposes,
+                # Packed rows of float32 would take too many registers.
+                "PREFETCH": target.tuning.attention_prefetch and q.dtype.size == 2,
             },
             defines={
                 "ROWS": self.rows.kernel_type,
                 "POOLED": (self.pooled or self.rows).kernel_type,
                 "NORM_EPS": self.eps or 0.0,
                 "PICK(i)": "indices[i]" if self.picked else "0",
+                **window.defines,
             },
         )
-        if not self.split:
-            return out
+
+    def merge(
+        self, target: Target, parts: mx.array, cos_sin: mx.array, sinks: mx.array
+    ) -> mx.array:
+        (batch, tokens, heads, *_), width, dtype = parts.shape, self.rows.width, self.rows.dtype
         return target.launch(
             "attend_merge",
-            {"parts": out, "cos_sin": cos_sin, "sinks": sinks},
-            {"out": (q.shape, q.dtype)},
+            {"parts": parts, "cos_sin": cos_sin, "sinks": sinks},
+            {"out": ((batch, tokens, heads * width), dtype)},
             groups=(batch * tokens * heads, 1, 1),
-            simds=width // 64,
-            template={"T": q.dtype, "HEADS": heads, "WIDTH": width},
+            simds=-(-width // (8 * SIMD)),
+            template={"T": dtype, "HEADS": heads, "WIDTH": width},
         )[0]
 
     def _heads_per_threadgroup(self, target: Target, heads: int, dtype: mx.Dtype) -> int:

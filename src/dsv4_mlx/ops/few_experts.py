@@ -9,17 +9,19 @@ shared   w1, w3 and w2 of the shared expert
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.targets import THREADGROUP_BYTES
 from ..backend.tuning import Tuning
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from . import stacks
+from .joined import Joined
 from .matvec import (
     MAX_TOKENS,
     TILE_ROWS,
@@ -33,7 +35,6 @@ from .products import exact_product
 from .small_inputs import DEVICE_FROM
 
 _SIMDS = 8
-_THREADGROUP_BYTES = 32 << 10
 
 Formats = tuple[WeightFormat, WeightFormat]
 """The routed experts' and the shared expert's."""
@@ -68,16 +69,16 @@ class FewExperts(Op):
         cls,
         tuning: Tuning,
         x: mx.array,
-        chosen: mx.array,
+        used: int,
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
         limit: float,
     ) -> FewExperts:
         """The variant for these arguments."""
         w1, w3, w2 = ((a.format, b.format) for a, b in zip(routed, shared, strict=True))
-        used = chosen.shape[-1]
-        tokens = token_bucket(tuning, chosen.size // used)
-        short = tokens == MAX_TOKENS and chosen.size < DEVICE_FROM
+        count = x.size // x.shape[-1]
+        tokens = token_bucket(tuning, count)
+        short = tokens == MAX_TOKENS and count * used < DEVICE_FROM
         sizes = (x.shape[-1], shared[0].rows, used)
         return cls(w1, w2, x.dtype, *sizes, limit, tokens, None if w3 == w1 else w3, short)
 
@@ -107,19 +108,20 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
     ) -> mx.array:
-        hidden = self.launch_up(target, x, chosen, weights, routed, shared)
+        choice = Joined({"chosen": chosen, "weights": weights})
+        (hidden,) = self.launch_up(target, x, routed, shared, choice)
         return self.launch_down(target, hidden, chosen, routed, shared, x.shape)
 
     def launch_up(
         self,
         target: Target,
-        *args: Any,
-        skipped: str = "false",
-        instead: str = "0.0f",
-        more: Mapping[str, mx.array] | None = None,
-    ) -> mx.array:
-        """`[tokens, used + 1, inner]`. The keywords are Metal expressions and their inputs."""
-        x, chosen, weights, routed, shared = args
+        x: mx.array,
+        routed: Sequence[Matrix],
+        shared: Sequence[Matrix],
+        choice: Joined,
+    ) -> list[mx.array]:
+        """`[tokens, used + 1, inner]`, and any outputs of `choice`, which says what experts run."""
+        tokens = x.size // self.width
         inputs, defines, table = _bind(stacks.for_binding(routed[:2]), shared[:2])
         any_count = self.tokens == MAX_TOKENS
         count = "int(threadgroups_per_grid.y - 1) / USED" if any_count else "TOKENS"
@@ -127,14 +129,14 @@ class FewExperts(Op):
         sizes, dots, resident = self._common(target.tuning)
         return target.launch(
             "experts_up",
-            inputs | {"x": x, "chosen": chosen, "weights": weights, **(more or {})},
-            {"hidden": ((chosen.size // self.used, self.used + 1, self.inner), self.dtype)},
-            groups=(self.inner // TILE_ROWS, chosen.size + 1, 1),
+            {**inputs, "x": x, **choice.inputs},
+            {"hidden": ((tokens, self.used + 1, self.inner), self.dtype), **choice.outputs},
+            groups=(self.inner // TILE_ROWS, tokens * self.used + 1, 1),
             simds=_SIMDS,
-            template=sizes | {"TABLE": table, "TABLES": 2 if self.w3 else 1},
-            defines=defines | {"DOTS": dots, "SKIPPED": skipped, "INSTEAD": instead},
+            template={**sizes, "TABLE": table, "TABLES": 2 if self.w3 else 1, **choice.template},
+            defines={**defines, "DOTS": dots, **choice.defines},
             resident=resident,
-        )[0]
+        )
 
     def launch_down(
         self,
@@ -166,11 +168,14 @@ class FewExperts(Op):
         # Without tiles, a thread holds more rows and needs more registers.
         return sizes, dots_for(self.tokens >= tuning.tiled_from), 4 if tuning.tiled_experts else 2
 
-    def unsupported(self) -> str | None:
-        # A token may be staged in threadgroup memory, beside the codebooks.
+    @property
+    def token_bytes(self) -> int:
+        """The threadgroup memory beside the codebooks, in which a token may be staged."""
         _, _, table = bind_codebooks(*self.up, *(self.w3 or ()))
-        room = (_THREADGROUP_BYTES - 4 * table * (2 if self.w3 else 1)) // self.dtype.size
-        if self.width > room:
+        return THREADGROUP_BYTES - 4 * table * (2 if self.w3 else 1)
+
+    def unsupported(self) -> str | None:
+        if self.width > (room := self.token_bytes // self.dtype.size):
             return f"hidden_size is over {room}"
         return ragged_columns(self.width, self.inner)
 
@@ -179,8 +184,8 @@ class FewExperts(Op):
         with stacks.as_constants():
             return super().check(*args, **options)
 
-    def example(self, size: Size) -> tuple[Any, ...]:
-        draw, tokens, experts = Draw(), example_tokens(self.tokens, size), 3
+    def example(self, size: Size, experts: int = 3) -> tuple[Any, ...]:
+        draw, tokens = Draw(), example_tokens(self.tokens, size)
         if self.tokens == MAX_TOKENS:
             most_short = (DEVICE_FROM - 1) // self.used
             tokens = most_short if self.short else max(tokens, most_short + 1)

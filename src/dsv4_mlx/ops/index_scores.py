@@ -16,10 +16,12 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.targets import THREADGROUP_BYTES
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from .cursor import positions
-from .examples import ragged_cursor
+from .examples import ragged_cursor, random_cos_sin
+from .index_queries import IndexQueries
 from .shortlist import rows_at
 from .small_inputs import in_device_space
 
@@ -88,33 +90,41 @@ class IndexScores(Op):
         count: int,
         blocks: mx.array | None = None,
     ) -> mx.array:
-        batch, tokens, heads, _ = q.shape
-        if spare := -heads % 8:
+        if spare := -q.shape[2] % 8:
             q = mx.pad(q, [(0, 0), (0, 0), (0, spare), (0, 0)])
             weights = mx.pad(weights, [(0, 0), (0, 0), (0, spare)])
         inputs = {"q": q, "weights": weights, "keys": keys, "cursor": cursor}
         # Tokens can share decoded keys only if they score the same ones.
         sharing = target.tuning.index_tokens if blocks is None else 1
+        if blocks is not None:
+            inputs["blocks"] = in_device_space(blocks)
+        return self.launch(target, inputs, count, sharing, target.tuning.index_tiles)
+
+    def launch(
+        self, target: Target, inputs: dict[str, mx.array], count: int, sharing: int, tiles: int
+    ) -> mx.array:
+        """With `cos_sin` among the inputs, q is as `IndexQueries` takes it."""
+        batch, tokens, heads = inputs["weights"].shape
         listed = "(n < blocks_shape[2] ? blocks[(b * tokens + start) * blocks_shape[2] + n] : -1)"
+        defines: dict[str, str | float] = {"ROWS": self.keys.kernel_type, "SCALE": self.scale}
+        defines["LISTED(n)"] = listed if "blocks" in inputs else "n"
+        if "cos_sin" in inputs:
+            defines["RAW_QUERIES"] = ""
         return target.launch(
             "index_scores",
-            inputs if blocks is None else inputs | {"blocks": in_device_space(blocks)},
+            inputs,
             {"scores": ((batch, tokens, count), mx.float32)},
             groups=(count // KEY_BLOCK, -(-tokens // sharing), batch),
-            simds=KEY_BLOCK // (16 * target.tuning.index_tiles),
+            simds=KEY_BLOCK // (16 * tiles),
             template={
-                "T": q.dtype,
-                "HEADS": heads + spare,
+                "T": inputs["q"].dtype,
+                "HEADS": heads,
                 "RATIO": self.ratio,
                 "TOKENS": sharing,
-                "TILES": target.tuning.index_tiles,
+                "TILES": tiles,
                 "BLOCK": self.block or 1,
             },
-            defines={
-                "ROWS": self.keys.kernel_type,
-                "SCALE": self.scale,
-                "LISTED(n)": "n" if blocks is None else listed,
-            },
+            defines=defines,
         )[0]
 
     def unsupported(self) -> str | None:
@@ -135,3 +145,36 @@ class IndexScores(Op):
     def observe(self, result: Any) -> list[mx.array]:
         hidden = result == -mx.inf
         return [mx.where(hidden, 0, result), hidden]
+
+
+@dataclass(frozen=True)
+class QueriesAndScores(Op):
+    """`IndexQueries` and `IndexScores` for one token, in one launch and with the same bits.
+
+    It takes `cos_sin` before the arguments of `IndexScores`, whose q is not yet rotated.
+    """
+
+    scores: IndexScores
+
+    def reference(self, cos_sin: mx.array, q: mx.array, *rest: Any) -> mx.array:
+        queries = IndexQueries(self.scores.keys, self.scores.heads)
+        return self.scores.reference(queries.reference(q, cos_sin), *rest)
+
+    def kernel(self, target: Target, *args: Any) -> mx.array:
+        *arrays, count = args
+        inputs = dict(zip(("cos_sin", "q", "weights", "keys", "cursor"), arrays, strict=True))
+        # One tile each leaves the most SIMD groups to share the queries' work.
+        return self.scores.launch(target, inputs, count, sharing=1, tiles=1)
+
+    def unsupported(self) -> str | None:
+        heads, keys = self.scores.heads, self.scores.keys
+        if heads % 8 or heads * keys.width * keys.dtype.size > THREADGROUP_BYTES:
+            return "the queries do not fill whole tiles, or do not fit in threadgroup memory"
+        return self.scores.unsupported()
+
+    def example(self, size: Size) -> tuple[Any, ...]:
+        q, *rest = self.scores.example(size._replace(batch=1, tokens=1))
+        return random_cos_sin(Draw(), 1, 1), q.flatten(2), *rest
+
+    def observe(self, result: Any) -> list[mx.array]:
+        return self.scores.observe(result)

@@ -28,6 +28,10 @@ from .small_inputs import DEVICE_FROM
 
 Norm = tuple[mx.array, float]
 """The weight and epsilon of an RMSNorm."""
+_SLAB_VALUES = 1 << 28
+"""About how many weights of a stack are dequantised at a time."""
+_SLAB_ROWS = 64
+"""A slab has whole tiles of MLX's matmul."""
 
 
 class Plan(Enum):
@@ -36,7 +40,7 @@ class Plan(Enum):
     TILES = auto()
     """Our matmul, which decodes the weights straight into matrix tiles."""
     DEQUANTIZE = auto()
-    """Dequantise the whole matrix once, for MLX's dense matmul."""
+    """Dequantise the matrix once, or a stack slab by slab, for MLX's dense matmul."""
     MLX = auto()
     """MLX's own matmul for that format."""
     EXACT = auto()
@@ -75,12 +79,15 @@ def plan_for(
 def plan_for_experts(
     backend: Backend, stack: Matrix, pairs: int, columns: int, dtype: mx.Dtype
 ) -> Plan:
-    """TILES, MLX or EXACT, for (token, expert) pairs that `FewExperts` does not take."""
+    """Any plan but MATVEC, for (token, expert) pairs that `FewExperts` does not take."""
     if backend.target is None:
         # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
         return plan_for(backend, stack, pairs // (8 * len(stack.planes[0])), columns, dtype, dtype)
     plan = plan_for(backend, stack, MAX_TOKENS + 1, columns, dtype, dtype)
-    return Plan.TILES if plan is Plan.DEQUANTIZE else plan
+    if plan in (Plan.TILES, Plan.DEQUANTIZE):
+        slabs = pairs >= backend.tuning.slab_pairs_from and dtype == mx.bfloat16
+        return Plan.DEQUANTIZE if slabs else Plan.TILES
+    return plan
 
 
 def project(
@@ -114,9 +121,9 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
     """`x: [..., groups * columns]`, each group by its matrix -> `[..., groups * rows]`."""
     leading, groups = x.shape[:-1], len(stack.planes[0])
     tokens, columns = math.prod(leading), x.shape[-1] // groups
+    if op := groups_matvec(backend, x, stack):
+        return backend.run(op, x, [stack], None)[0]
     plan = plan_for(backend, stack, tokens, columns, x.dtype, x.dtype)
-    if plan is Plan.MATVEC:
-        return _matvec(backend, x, [stack], [x.dtype], None, groups)[0]
     x = x.reshape(tokens, groups, columns)
     if plan in (Plan.MLX, Plan.DEQUANTIZE):
         out = _matmul(backend, plan, x.swapaxes(0, 1), stack, x.dtype, "groups")
@@ -124,6 +131,15 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
         each = (project(backend, x[:, g], [stack.select(g)], [x.dtype]) for g in range(groups))
         out = mx.stack([product for (product,) in each])
     return out.swapaxes(0, 1).reshape(*leading, -1)
+
+
+def groups_matvec(backend: Backend, x: mx.array, stack: Matrix) -> MatVec | None:
+    """The op that `project_groups` runs for an input like `x`, if that is a `MatVec`."""
+    groups = len(stack.planes[0])
+    tokens, columns = math.prod(x.shape[:-1]), x.shape[-1] // groups
+    if plan_for(backend, stack, tokens, columns, x.dtype, x.dtype) is not Plan.MATVEC:
+        return None
+    return _matvec_for(backend, x, [stack], [x.dtype], None, groups)
 
 
 def project_experts(
@@ -134,6 +150,8 @@ def project_experts(
     plan = plan_for_experts(backend, stack, count, x.shape[-1], x.dtype)
     if plan is Plan.MLX:
         return _mlx_matmul(backend, x, stack, "sorted" if ordered else "experts", ids)
+    if plan is Plan.DEQUANTIZE:
+        return _by_slabs(backend, x, stack, "sorted" if ordered else "experts", ids)
     if plan is Plan.EXACT:
         return exact_product(x, stack, ids).astype(x.dtype)
     if count < FEWEST:
@@ -158,21 +176,46 @@ def dequantize(backend: Backend, matrix: Matrix, dtype: mx.Dtype, columns: int) 
     return backend.run(Dequantize(matrix.format, dtype, columns), matrix)
 
 
+def _by_slabs(backend: Backend, x: mx.array, stack: Matrix, kind: Kind, ids: mx.array) -> mx.array:
+    """Dequantise the same few rows of every expert at a time, for MLX's dense expert matmul.
+
+    Slabs of whole experts would need the host to wait and see which pairs fall in each.
+    """
+    columns, parts = x.shape[-1], list[mx.array]()
+    rows = max(_SLAB_VALUES // (len(stack.planes[0]) * columns * _SLAB_ROWS), 1) * _SLAB_ROWS
+    for start in range(0, stack.rows, rows):
+        slab = stack.select((slice(None), slice(start, start + rows)))
+        # Each waits for the one before, or MLX might hold them all in memory at once.
+        slab = Matrix(slab.format, tuple(mx.depends(list(slab.planes), parts[-1:] or [x])))
+        dense = Matrix(Dense(x.dtype), (dequantize(backend, slab, x.dtype, columns),))
+        parts.append(_mlx_matmul(backend, x, dense, kind, ids))
+    return mx.concatenate(parts, axis=-1)
+
+
 def _matvec(
     backend: Backend,
     x: mx.array,
     matrices: list[Matrix],
     results: list[mx.Dtype],
     norm: Norm | None,
-    groups: int = 0,
 ) -> list[mx.array]:
     weight, eps = norm or (None, None)
+    return backend.run(_matvec_for(backend, x, matrices, results, eps, 0), x, matrices, weight)
+
+
+def _matvec_for(
+    backend: Backend,
+    x: mx.array,
+    matrices: list[Matrix],
+    results: list[mx.Dtype],
+    eps: float | None,
+    groups: int,
+) -> MatVec:
     stack, tokens = max(groups, 1), token_bucket(backend.tuning, math.prod(x.shape[:-1]))
     rows, columns = stack * sum(matrix.rows for matrix in matrices), x.shape[-1] // stack
     block = rows_per_threadgroup(backend.tuning, tokens, rows, columns)
     formats = tuple(matrix.format for matrix in matrices)
-    op = MatVec(formats, tuple(results), x.dtype, columns, tokens, groups, eps, block)
-    return backend.run(op, x, matrices, weight)
+    return MatVec(formats, tuple(results), x.dtype, columns, tokens, groups, eps, block)
 
 
 def _matmul(

@@ -78,6 +78,7 @@ class MatMul(Op):
                 "PAIR(place)": "order[place]" if self.stacked else "(place)",
                 "REPEATS": "(order_shape[0] / x_shape[0])" if self.stacked else "1",
             },
+            resident=target.tuning.matmul_resident,
         )[0]
 
     def unsupported(self) -> str | None:

@@ -21,6 +21,7 @@ from ..backend.targets import SIMD
 from ..backend.tuning import Tuning
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
+from .joined import ALONE, Joined
 from .products import exact_product
 from .rope import rms
 from .small_inputs import DEVICE_FROM
@@ -113,12 +114,18 @@ class MatVec(Op):
         return [exact_product(x, m).astype(r) for m, r in zip(matrices, self.results, strict=True)]
 
     def kernel(
-        self, target: Target, x: mx.array, matrices: Sequence[Matrix], norm: mx.array | None
+        self,
+        target: Target,
+        x: mx.array,
+        matrices: Sequence[Matrix],
+        norm: mx.array | None,
+        merge: Joined = ALONE,
     ) -> list[mx.array]:
-        leading, stack = x.shape[:-1], max(self.groups, 1)
+        """With `merge`, x is the parts of one token's split attention."""
+        leading, stack = x.shape[:2] if merge.inputs else x.shape[:-1], max(self.groups, 1)
         formats = list(dict.fromkeys(self.formats))
         inputs, books, table = bind_codebooks(*formats)
-        inputs["x"] = x
+        inputs |= {"x": x, **merge.inputs}
         if norm is not None:
             inputs["norm"] = norm
         rows = [f"m{n}w_shape[{int(self.groups > 0)}]" for n in range(len(matrices))]
@@ -160,10 +167,11 @@ class MatVec(Op):
                 "DECODERS(X)": " ".join(decoders),
                 "NORM": "x" if norm is None else "norm",
                 "NORM_EPS": self.norm_eps or 0.0,
+                **merge.defines,
             },
             # It waits on memory, so more threads on a core gain more than more registers do.
             # Without tiles, a thread holds more rows and needs the registers.
-            resident=4 if tiled else 2,
+            resident=4 if tiled and not merge.inputs else 2,
         )
 
     def _simds(self, tiled: bool) -> int:

@@ -19,6 +19,7 @@ import mlx.core as mx
 
 from ..backend import Op, Size, Target
 from ..formats.draw import Draw
+from .joined import Joined
 from .small_inputs import DEVICE_FROM, in_device_space
 
 
@@ -52,22 +53,29 @@ class Route(Op):
     def kernel(
         self, target: Target, logits: mx.array, guide: mx.array, ids: mx.array
     ) -> list[mx.array]:
-        shape = (*ids.shape, self.used)
-        inputs = {"logits": in_device_space(logits)}
-        inputs |= {"guide": guide, "ids": ids} if self.hashed else {"guide": in_device_space(guide)}
+        shape, choice = (*ids.shape, self.used), self.joined(logits, guide, ids)
         return target.launch(
             "route",
-            inputs,
+            choice.inputs,
             {"chosen": (shape, mx.int32), "weights": (shape, mx.float32)},
             groups=(ids.size, 1, 1),
             simds=min(-(-self.experts // 32), 8),
-            template={
-                "EXPERTS": self.experts,
-                "USED": self.used,
-                "HASHED": self.hashed,
-                "VARIED": self.varied,
-            },
-            defines={"SCALE": self.scale, "TOKEN_ID": "ids[token]" if self.hashed else "0"},
+            template=choice.template,
+            defines=choice.defines,
+        )
+
+    def joined(self, logits: mx.array, guide: mx.array, ids: mx.array) -> Joined:
+        """What a kernel needs in order to choose for `token`."""
+        if self.hashed:
+            inputs = {"guide": guide, "ids": ids}
+            start = "guide + dsv4::hashed_row(int(ids[token]), guide_shape[0], USED)"
+        else:
+            inputs = {"guide": in_device_space(guide)}
+            start = "guide + token * EXPERTS" if self.varied else "guide"
+        return Joined(
+            inputs | {"logits": in_device_space(logits)},
+            template={"EXPERTS": self.experts, "USED": self.used, "HASHED": self.hashed},
+            defines={"SCALE": self.scale, "GUIDE": start},
         )
 
     def unsupported(self) -> str | None:

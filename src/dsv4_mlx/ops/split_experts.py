@@ -4,6 +4,7 @@
 memory. `LateExperts` does so for the rest, then w2 for all. Together they give the same bits.
 
 found    int32 [..., used]: as `chosen`, but -1 for an expert that is not in memory yet
+         An expert is there for all the tokens that chose it, or for none
 early    [tokens, used + 1, inner]: a row for each expert, the shared one last; 0 if not found
 """
 
@@ -18,6 +19,7 @@ import mlx.core as mx
 from ..backend import Size, Target
 from ..formats.matrix import Matrix
 from .few_experts import FewExperts, swiglu
+from .joined import Joined
 from .products import exact_product
 
 
@@ -30,10 +32,15 @@ class EarlyExperts(FewExperts):
         return mx.where(_is_early(found), hidden, 0)
 
     def kernel(self, target: Target, *args: Any) -> mx.array:
-        return self.launch_up(target, *args, skipped="pair >= 0 && chosen[pair] < 0")
+        x, found, weights, routed, shared = args
+        choice = Joined(
+            {"chosen": found, "weights": weights},
+            defines={"SKIPPED": "pair >= 0 && chosen[pair] < 0", "INSTEAD": 0.0},
+        )
+        return self.launch_up(target, x, routed, shared, choice)[0]
 
-    def example(self, size: Size) -> tuple[Any, ...]:
-        x, chosen, *rest = super().example(size)
+    def example(self, size: Size, experts: int = 3) -> tuple[Any, ...]:
+        x, chosen, *rest = super().example(size, experts)
         return x, _every_other(chosen), *rest
 
 
@@ -51,17 +58,15 @@ class LateExperts(FewExperts):
 
     def kernel(self, target: Target, *args: Any) -> mx.array:
         x, chosen, weights, routed, shared, found, early = args
-        hidden = self.launch_up(
-            target,
-            *(x, chosen, weights, routed, shared),
-            skipped="pair < 0 || found[pair] >= 0",
-            instead="float(early[at])",
-            more={"found": found, "early": early},
+        choice = Joined(
+            {"chosen": chosen, "weights": weights, "found": found, "early": early},
+            defines={"SKIPPED": "pair < 0 || found[pair] >= 0", "INSTEAD": "float(early[at])"},
         )
+        (hidden,) = self.launch_up(target, x, routed, shared, choice)
         return self.launch_down(target, hidden, chosen, routed, shared, x.shape)
 
-    def example(self, size: Size) -> tuple[Any, ...]:
-        x, chosen, weights, *matrices = args = super().example(size)
+    def example(self, size: Size, experts: int = 3) -> tuple[Any, ...]:
+        x, chosen, weights, *matrices = args = super().example(size, experts)
         # Other weights, so that a kernel which computed these rows again would be caught.
         return *args, _every_other(chosen), _hidden(self, x, chosen, -weights, *matrices)
 
@@ -89,4 +94,4 @@ def _is_early(found: mx.array) -> mx.array:
 
 
 def _every_other(chosen: mx.array) -> mx.array:
-    return mx.where(mx.arange(chosen.size).reshape(chosen.shape) % 2, -1, chosen)
+    return mx.where(chosen % 2, -1, chosen)

@@ -23,6 +23,7 @@ from ..formats.draw import Draw
 from ..formats.rows import RowFormat
 from .cursor import advance
 from .examples import ragged_cursor, random_cos_sin
+from .joined import Joined
 from .rope import rms, rotate
 
 _SIMDS = 4
@@ -61,31 +62,32 @@ class WindowRows(Op):
         cursor: mx.array,
         *others: Waiting,
     ) -> list[mx.array]:
-        (batch, tokens, _), entries = kv.shape, []
-        inputs = {"kv": kv, "norm": norm, "cos_sin": cos_sin, "ring": ring, "cursor": cursor}
-        outputs = {
-            "new_kv": ((batch, tokens, ring.shape[2]), ring.dtype),
-            "next_ring": (ring.shape, ring.dtype),
-        }
+        (batch, tokens, _), rings = kv.shape, self.joined(kv, norm, ring, *others)
+        return target.launch(
+            "window",
+            {**rings.inputs, "cos_sin": cos_sin, "cursor": cursor},
+            {"new_kv": ((batch, tokens, ring.shape[2]), ring.dtype), **rings.outputs},
+            groups=(-(-(tokens + self.all_slots) // _SIMDS), batch, 1),
+            simds=_SIMDS,
+            template={"T": self.rows.dtype, "SLOTS": self.slots},
+            defines={"ROWS": self.rows.kernel_type, **rings.defines},
+        )
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots + sum(shape[0] for shape in self.waiting)
+
+    def joined(self, kv: mx.array, norm: mx.array, ring: mx.array, *others: Waiting) -> Joined:
+        """What a kernel needs in order to fill the rings, which are its outputs."""
+        inputs, entries = {"kv": kv, "norm": norm, "ring": ring}, []
+        outputs = {"next_ring": (ring.shape, ring.dtype)}
         for n, (values, gates, held) in enumerate(others):
             inputs |= {f"values{n}": values, f"gates{n}": gates, f"held{n}": held}
             outputs[f"next{n}"] = (held.shape, held.dtype)
             slots, _, channels = self.waiting[n]
             entries.append(f"X({channels}, {slots}, values{n}, gates{n}, held{n}, next{n})")
-        items = tokens + self.slots + sum(shape[0] for shape in self.waiting)
-        return target.launch(
-            "window",
-            inputs,
-            outputs,
-            groups=(-(-items // _SIMDS), batch, 1),
-            simds=_SIMDS,
-            template={"T": self.rows.dtype, "SLOTS": self.slots},
-            defines={
-                "ROWS": self.rows.kernel_type,
-                "NORM_EPS": self.eps,
-                "WAITING(X)": " ".join(entries),
-            },
-        )
+        defines: dict[str, str | float] = {"KV_EPS": self.eps, "WAITING(X)": " ".join(entries)}
+        return Joined(inputs, outputs, defines=defines)
 
     def example(self, size: Size) -> tuple[Any, ...]:
         draw, width, (batch, tokens, _, _) = Draw(), self.rows.width, size

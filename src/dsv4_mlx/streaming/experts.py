@@ -59,6 +59,9 @@ class StreamedMoE(MoE):
         _take_over(self, resident, [OnDisk() for _ in MATRICES])
         self.stages, self.layer = stages, layer
 
+    def route_and_mix(self, x: mx.array, logits: mx.array, step: Step) -> None:
+        """Never in one op, since the host must see the routing."""
+
     def outputs(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:
         store = self.stages.store
         if ROUTED in step.shared:
@@ -89,7 +92,7 @@ class StreamedMoE(MoE):
         if not are_few(backend, x, *matrices):
             return None
         found = pool.found.array[chosen]
-        op = EarlyExperts.serving(backend.tuning, x, chosen, *matrices, self.limit)
+        op = EarlyExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
         return Begun(found, backend.run(op, x, found, weights, *matrices))
 
     def finish(
@@ -100,7 +103,7 @@ class StreamedMoE(MoE):
             return self.on_pool(x, chosen, weights, step)[0]
         pool, backend = self.stages.store.pools[self.layer], step.backend
         matrices = pool.matrices(), self.shared_experts.matrices()
-        op = LateExperts.serving(backend.tuning, x, chosen, *matrices, self.limit)
+        op = LateExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
         return backend.run(op, x, pool.table.array[chosen], weights, *matrices, *begun)
 
     def _as_needed(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:

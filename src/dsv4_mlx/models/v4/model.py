@@ -106,8 +106,9 @@ class Block(nn.Module):
     ) -> Streams:
         """The layer after its first Hyper-Connection, which gave these three."""
         streams = self._pending("attn", values, self.attn(x, step, cache), mix, step)
-        values, x, mix = self.hc_ffn(streams, self.ffn_norm, step.backend)
-        output = self.ffn(step.hook("ffn.input", x), step)
+        router = self.ffn.gate.weight if step.fuses(step.backend.tuning.fused_router) else None
+        values, x, mix, *logits = self.hc_ffn(streams, self.ffn_norm, step.backend, router)
+        output = self.ffn(x, step, *logits)
         streams = self._pending("ffn", values, output, mix, step)
         return hook_streams(step, streams, self._write, self.plan.lagged)
 

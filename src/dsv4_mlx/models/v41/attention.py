@@ -145,7 +145,7 @@ class SharedAttention(AttentionCore):
         queries = [self.wq_b, indexer.wq_b] if indexer else [self.wq_b]
         q, *index_q = project(backend, latent, queries, norm=self.q_norm)
 
-        window = cache.slide(step, self.rope, kv, self.kv_norm.weight)
+        window = cache.slide_for_attention(step, self.rope, kv, self.kv_norm.weight)
         if self.compressor:
             shared["rows"], shared["keys"] = cache.buffer(step, "rows"), cache.buffer(step, "keys")
         if indexer:
