@@ -73,6 +73,42 @@ def test_one_variant_serves_any_number_of_tokens(op, target):
 
 
 @each_table
+def test_tokens_that_share_an_expert_get_the_bits_that_they_would_alone(tuning, target):
+    op = FewExperts((IQ2, Q8), (Q2, Q8), BF16, 256, 256, 2, 10.0, tokens=8)
+    x, _, weights, *matrices = op.example(Size(1, 5, 0), experts=9)
+    target = replace(target, tuning=tuning)
+
+    def outputs(chosen):
+        args = x, mx.array(chosen), weights, *matrices
+        assert op.error(got := op.kernel(target, *args), op.reference(*args)) <= ROUNDING[BF16]
+        return got
+
+    # Token 1 is the second to choose expert 0, and the first of three to choose expert 2.
+    together = outputs([[0, 1], [2, 0], [0, 2], [2, 3], [1, 0]])
+    alone = outputs([[4, 1], [2, 0], [5, 6], [7, 3], [8, 4]])
+    assert mx.array_equal(together[1], alone[1])
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_experts_by_slabs_for_mlx_s_matmul(ordered, target, monkeypatch):
+    monkeypatch.setattr(linear, "_SLAB_VALUES", 1)
+    if mx.default_device().type == mx.cpu:
+        # There MLX's expert matmul takes only float32.
+        gather = mx.gather_mm
+        monkeypatch.setattr(
+            mx, "gather_mm", lambda x, *a, **k: gather(x.astype(F32), *a, **k).astype(x.dtype)
+        )
+    backend = Backend(replace(target, tuning=replace(METAL, slab_pairs_from=40)), strict=True)
+    stack, ids = random_matrix(IQ2, Draw(), 3, 136, 256), Draw().integers(0, 3, 40)
+    x, ids = Draw().normal(40, 256, dtype=BF16), mx.sort(ids) if ordered else ids
+    assert linear.plan_for_experts(backend, stack, 39, 256, BF16) is Plan.TILES
+    assert linear.plan_for_experts(backend, stack, 40, 256, BF16) is Plan.DEQUANTIZE
+    got = linear.project_experts(backend, x, stack, ids, ordered=ordered)
+    want = exact_product(x, stack, ids)
+    assert mx.linalg.norm(got - want) <= ROUNDING[BF16] * mx.linalg.norm(want)
+
+
+@each_table
 def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
     backend = LaunchLog("metal", tuning)
     for format in FORMATS:

@@ -8,15 +8,23 @@ import numpy as np
 import pytest
 import streamed
 from mlx_lm.generate import generate_step
+from mlx_lm.sample_utils import make_logits_processors
 from small_model import References, worst
 from streamed import EXPERTS, LAYER_BYTES, load_model, read_in_turns, same, tokens
 
+from dsv4_mlx import Session
 from dsv4_mlx import cache as caches
 from dsv4_mlx.cli import main
 from dsv4_mlx.streaming import experts
 
 # The fewest allowed, one layer, and nearly everything.
 POOLS = [2, EXPERTS, 3 * EXPERTS - 1]
+
+
+def compile_steps(model):
+    """Only a GPU's backend does so by itself."""
+    if model.backend.target is None:
+        model.backend = References()
 
 
 def test_turns_of_every_length(folder, resident, monkeypatch):
@@ -49,7 +57,7 @@ def test_compiled_segments_with_a_batch_and_a_trim(folder, resident, slots):
         return mx.concatenate(logits, axis=1)
 
     model = streamed.load(folder, slots)
-    model.backend = References()
+    compile_steps(model)
     assert worst(run(model), run(resident)) < 1e-4
     assert model.runner._segments._graphs
 
@@ -109,6 +117,46 @@ def test_mlx_folders(folder, tmp_path, bits):
     assert same(read_in_turns(model, [6, 1]), read_in_turns(want, [6, 1]))
 
 
+def in_layout(layout, folder, tmp_path):
+    if layout == "gguf":
+        return streamed.gguf(tmp_path / "model.gguf", *[("IQ2_XXS", "Q2_K")] * 2)
+    if layout == "mlx":
+        assert main(["convert", f"--model={folder}", f"--mlx-path={tmp_path / 'out'}"]) == 0
+        return tmp_path / "out"
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["release", "gguf", "mlx"])
+def test_every_way_to_decode_in_each_layout_and_pool(layout, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsv4_mlx.engine.draft_length._STREAMED_TOKEN_COST", 0.1)
+
+    def run(model):
+        steps = [p for _, p in generate_step(tokens(6)[0], model, max_tokens=4)]
+        cache = model.make_cache()
+        for seed, count in enumerate([5, 1, 3, 1]):
+            # The pass of three is like one that verifies drafts, of which two are wrong.
+            steps += list(model(tokens(count, seed, batch=2), cache).flatten(0, 1))
+            caches.trim(cache, 2 * (count == 3))
+        session = Session(model, None, draft="context")
+        fives = make_logits_processors(logit_bias={5: 100})
+        session.generate([5] * 24, max_tokens=8, logits_processors=fives)
+        assert session.stats.accepted
+        session.generate(session.tokens, max_tokens=4)
+        return np.array(mx.stack(steps)), session.tokens
+
+    path = in_layout(layout, folder, tmp_path)
+    (want, reply), config = run(resident := load_model(path)), resident.config
+    stacks = resident.layers[0].ffn.experts.matrices()
+    size = sum(plane.nbytes for m in stacks for plane in m.planes) / config.n_routed_experts
+    count = config.n_routed_experts
+    for slots in (config.num_experts_per_tok, count, count * len(resident.layers) - 1):
+        model = load_model(path, expert_cache_gb=(slots + 0.5) * size / 1e9)
+        assert model.streaming.store.pools[0].count == slots
+        got, same_reply = run(model)
+        assert same(got, want) and same_reply == reply, slots
+
+
 def test_copies_and_threads_share_the_pool_in_turns(folder, resident):
     model, counts = streamed.load(folder, 3), [4, 1, 1, 1]
     want, other = read_in_turns(resident, counts), copy.deepcopy(model)
@@ -128,7 +176,8 @@ def test_v41_with_a_sweep_segments_and_a_long_trim(v41, short_sweeps, monkeypatc
 
     model = load_model(v41, expert_cache_gb=3e-4)
     assert model.streaming.nbytes < model.streaming.store.budget.needs.experts / 2
-    monkeypatch.setattr(mx, "compile", lambda function: function)  # It would take minutes.
-    model.backend = References()
+    if model.backend.target is None:
+        monkeypatch.setattr(mx, "compile", lambda function: function)  # It would take minutes.
+    compile_steps(model)
     assert worst(run(model, 64), run(load_model(v41), 32)) < 1e-4
     assert model.runner._segments._graphs
