@@ -21,6 +21,8 @@ from ..errors import Error
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
 _PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 << 20
+"""A read into one of these is a single request to the disk. NumPy asks for them from 4 MB on."""
 
 _local = threading.local()
 
@@ -48,7 +50,8 @@ class File:
         skipped = offset % _PAGE
         size = -(-(skipped + count) // _PAGE) * _PAGE
         if len(getattr(_local, "pages", ())) < size:
-            _local.pages = np.frombuffer(mmap.mmap(-1, size + _PAGE), np.uint8)
+            room = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
+            _local.pages = room[-room.ctypes.data % _HUGE_PAGE :]
         self._fill(_local.pages[:size], offset - skipped, skipped + count)
         return _local.pages[skipped : skipped + count]
 
