@@ -50,12 +50,15 @@ def disk(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     store = ExpertStore(checkpoint.folder.path, budget)
     store.open(budget.divide(min(budget.needs.experts / 2, 4e9)))
     print(f"Medians of {_ROUNDS} rounds that take turns with fio, in GB/s")
-    print(f"{'misses at once':>15}{'ours':>7}{'fio':>7}{'ratio':>7}")
+    print(f"{'misses at once':>15}{'ours':>7}{'fio':>7}{'ratio':>7}{'fio, huge pages':>17}")
     for burst in (1, budget.used, store.layers[0].count):
         reads = min(round(burst * store.layers[0].slot_bytes / PIECE_BYTES), READERS.count)
-        rounds = [(_read_misses(store, burst), _fio(store, reads)) for _ in range(_ROUNDS)]
-        ours, theirs = np.median(rounds, axis=0) / 1e9
-        print(f"{burst:>15}{ours:>7.2f}{theirs:>7.2f}{ours / theirs:>7.0%}", flush=True)
+        rounds = [
+            (_read_misses(store, burst), _fio(store, reads, False), _fio(store, reads, True))
+            for _ in range(_ROUNDS)
+        ]
+        ours, plain, huge = np.median(rounds, axis=0) / 1e9
+        print(f"{burst:>15}{ours:>7.2f}{plain:>7.2f}{ours / plain:>7.0%}{huge:>17.2f}", flush=True)
 
     def bring(routed: np.ndarray) -> None:
         store.usage.age(1)
@@ -82,7 +85,7 @@ def _read_misses(store: ExpertStore, burst: int) -> float:
     return (store.counters.bytes_read - before) / (time.perf_counter() - started)
 
 
-def _fio(store: ExpertStore, reads: int) -> float:
+def _fio(store: ExpertStore, reads: int, huge_pages: bool) -> float:
     """Bytes a second with so many uncached reads under way, or NaN if fio is not installed."""
     if not shutil.which("fio"):
         return float("nan")
@@ -94,7 +97,10 @@ def _fio(store: ExpertStore, reads: int) -> float:
         f"--numjobs={reads}",
         f"--io_size={_TRIAL_BYTES // reads:.0f}",
     ]
-    report = subprocess.check_output([*command, "--group_reporting", "--output-format=json"])
+    command += ["--group_reporting", "--output-format=json", *["--iomem_align=8m"] * huge_pages]
+    # With this, glibc asks for huge pages for its large allocations, as NumPy does for ours.
+    tunables = {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb={huge_pages:d}"}
+    report = subprocess.check_output(command, env=os.environ | tunables)
     return json.loads(report)["jobs"][0]["read"]["bw_bytes"]
 
 

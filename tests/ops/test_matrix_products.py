@@ -80,7 +80,8 @@ def test_tokens_that_share_an_expert_get_the_bits_that_they_would_alone(tuning, 
 
     def outputs(chosen):
         args = x, mx.array(chosen), weights, *matrices
-        assert op.error(got := op.kernel(target, *args), op.reference(*args)) <= ROUNDING[BF16]
+        got = op.kernel(target, *args)
+        assert op.error(got, op.reference(*args)) <= ROUNDING[BF16]
         return got
 
     # Token 1 is the second to choose expert 0, and the first of three to choose expert 2.

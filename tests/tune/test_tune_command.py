@@ -75,7 +75,10 @@ def test_the_workloads_reach_every_field_at_the_real_widths(config, layout, monk
         )
     }
     # MLX cannot multiply by any of q2's formats. Where it can, only the head is left to our matmul.
-    assert idle == ({"mlx_matmuls", "sort_pairs_from"} if layout == "q2" else {"dequantize_from"})
+    if layout == "q2":
+        assert idle == {"mlx_matmuls", "sort_pairs_from"}
+    else:
+        assert idle == {"dequantize_from", "slab_pairs_from"}
 
 
 def test_a_load_on_a_gpu_uses_the_saved_table_unless_another_is_named(monkeypatch):

@@ -79,8 +79,11 @@ def _choices(record: Any) -> dict[str, Any]:
         raise _Stale("was timed with another version of dsv4-mlx")
     if record["mlx"] != now["mlx"]:
         raise _Stale("was timed with another version of MLX")
+    # A field that it does not name keeps its built-in value.
+    if not (choices := dict(record["choices"])):
+        raise ValueError("it has no choices")
     # Only values that the tuner could have chosen, since no kernel is known to work with others.
     return {
-        field: {json.dumps(value): value for value in values}[json.dumps(record["choices"][field])]
-        for field, values in CANDIDATES.items()
+        field: {json.dumps(value): value for value in CANDIDATES[field]}[json.dumps(choice)]
+        for field, choice in choices.items()
     }

@@ -121,12 +121,7 @@ class LayerCache(BaseLayerCache):
         assert keys is not None
         heads, visible = weights.shape[2], step.extents[ratio].visible
         score, count, indices = IndexScores(keys, heads, ratio), whole_blocks(visible), []
-        stored, fused = self.buffer(step, "keys"), QueriesAndScores(score)
-        if step.fuses(count <= step.backend.tuning.fused_index_keys) and not fused.unsupported():
-            scores_of = partial(run, fused, step.cos_sin(rope))
-        else:
-            scores_of = partial(run, score)
-            q = run(IndexQueries(keys, heads), q, step.cos_sin(rope))
+        (q, scores_of), stored = scorer(step, rope, q, score, count), self.buffer(step, "keys")
         for at, cursor in query_slices(step, count):
             scores = scores_of(q[:, at], weights[:, at], stored, cursor, count)
             if step.hooked("attn.index_scores"):
@@ -221,6 +216,19 @@ class LayerCache(BaseLayerCache):
                 part = mx.concatenate([older, part], axis=1)
             self.marked[mark, name] = part
         return [self.marked[mark, name] for mark in step.marks]
+
+
+def scorer(
+    step: Step, rope: Rope, q: mx.array, op: IndexScores, count: int
+) -> tuple[mx.array, Callable[..., mx.array]]:
+    """The indexer's queries, and a function that takes them as `op` does.
+
+    For a single token that function may rotate and round them itself, and spare a launch.
+    """
+    backend, cos_sin, fused = step.backend, step.cos_sin(rope), QueriesAndScores(op)
+    if step.fuses(count <= backend.tuning.fused_index_keys) and not fused.unsupported():
+        return q, partial(backend.run, fused, cos_sin)
+    return backend.run(IndexQueries(op.keys, op.heads), q, cos_sin), partial(backend.run, op)
 
 
 def query_slices(step: Step, keys: int) -> Iterator[tuple[slice, mx.array]]:

@@ -168,6 +168,8 @@ class QueriesAndScores(Op):
 
     def unsupported(self) -> str | None:
         heads, keys = self.scores.heads, self.scores.keys
+        if self.scores.block:
+            return "it scores only some blocks"
         if heads % 8 or heads * keys.width * keys.dtype.size > THREADGROUP_BYTES:
             return "the queries do not fill whole tiles, or do not fit in threadgroup memory"
         return self.scores.unsupported()

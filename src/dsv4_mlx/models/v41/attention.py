@@ -12,13 +12,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...cache import LayerCache, Step, views
-from ...cache.layer import query_slices
+from ...cache.layer import query_slices, scorer
 from ...cache.layout import SharedLayout
 from ...config import LayerPlan
 from ...config.v41 import Config41
 from ...layers.attention import AttentionCore
 from ...layers.linear import Norm, project
-from ...ops.index_queries import IndexQueries
 from ...ops.index_scores import IndexScores, whole_blocks
 from ...ops.pack import PackRows
 from ...ops.shortlist import Shortlist, rows_at
@@ -77,11 +76,11 @@ class SharedIndexer(nn.Module):
         shortlists = self.shortlists and visible > self.blocks * self.block
         count = whole_blocks(visible if within is None else within.shape[2] * self.block)
         score = IndexScores(keys, heads, ratio, 0 if within is None else self.block)
-        q = run(IndexQueries(keys, heads), q, step.cos_sin(self.rope))
+        q, scores_of = scorer(step, self.rope, q, score, count)
         indices, candidates = [], []
         for at, cursor in query_slices(step, count):
             only = [] if within is None else [within[:, at]]
-            scores = run(score, q[:, at], weights[:, at], step.shared["keys"], cursor, count, *only)
+            scores = scores_of(q[:, at], weights[:, at], step.shared["keys"], cursor, count, *only)
             if step.hooked("attn.index_scores"):
                 by_row = _by_row(scores, only[0], self.block, visible) if only else scores
                 edited = step.hook("attn.index_scores", by_row[..., :visible])
