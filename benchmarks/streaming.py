@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--memory-gb", type=float, nargs="+", default=[27, 48])
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--tokens", type=int, default=128, help="how many decode steps to time")
-    default = Path(__file__).parents[2] / "shared" / "routing"
+    default = Path(__file__).resolve().parents[2] / "shared" / "routing"
     parser.add_argument(
         "--routing", type=Path, default=default, help="the published tables' folder"
     )

@@ -122,7 +122,7 @@ UNROLL for (int n = 0; n < (BLOCK + SIMDS - 1) / SIMDS; ++n) {
 threadgroup_barrier(mem_flags::mem_device);
 #endif
 dsv4::Packed<T> packed = {};
-if (PREFETCH && part < passes) FETCH(Keys, part, code, packed)
+if (PREFETCH) FETCH(Keys, part, code, packed)
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 dsv4::Right<T> queries[OCTETS][2];
@@ -145,7 +145,8 @@ for (int pass = part; pass < passes; pass += parts) {
   dsv4::Left<T> keys[4], values[4];
   Keys::unpack(packed, in_window, simd, keys);
   int later_code = -1;
-  if (PREFETCH && pass + parts < passes) {
+  // Past the last pass every lane is masked. A branch here would make the loads be waited for.
+  if (PREFETCH) {
     FETCH(Keys, pass + parts, next_code, packed)
     LOCATE(later_code, pass + 2 * parts)
   }

@@ -50,6 +50,20 @@ uint4 carried[CARRIED * WORDS];
   }
 if (PREFETCH) { CARRY(0) }
 
+#define MULTIPLY(octets)                                                                       \
+  UNROLL for (int j = 0; j < 4; ++j) {                                                         \
+    const dsv4::Left<T> weights[2] = {dsv4::decode_pair<F, T>(spans, j, &table[0]),            \
+                                      dsv4::decode_pair<F, T>(spans + 2, j, &table[0])};       \
+    UNROLL for (int pair = 0; pair < octets && pair < OCTETS; pair += 2) {                     \
+      if (!PREFETCH && 8 * pair >= count) continue;                                            \
+      UNROLL for (int o = pair; o < pair + (octets > 1 ? 2 : 1); ++o) {                        \
+        const dsv4::Right<T> inputs =                                                          \
+            dsv4::load_right<T>(&staged[0], 8 * o * STRIDE + 4 * j, STRIDE, lane);             \
+        UNROLL for (int m = 0; m < 2; ++m) dsv4::multiply_add(sums[o][m], weights[m], inputs); \
+      }                                                                                        \
+    }                                                                                          \
+  }
+
 const int last = metal::max(rows - 1 - first, 0);
 dsv4::Tile sums[OCTETS][2] = {};
 for (int step = 0; step < COLUMNS / 128; ++step) {
@@ -70,18 +84,12 @@ for (int step = 0; step < COLUMNS / 128; ++step) {
     CARRY(step + 1)
     UNROLL for (int n = 0; n < 4; ++n) next_spans[n] = F::fetch(planes[n], 4 * (step + 1) + quad);
   }
-  UNROLL for (int j = 0; j < 4; ++j) {
-    const dsv4::Left<T> weights[2] = {dsv4::decode_pair<F, T>(spans, j, &table[0]),
-                                      dsv4::decode_pair<F, T>(spans + 2, j, &table[0])};
-    UNROLL for (int pair = 0; pair < OCTETS; pair += 2) {
-      if (8 * pair >= count) continue;
-      UNROLL for (int o = pair; o < pair + 2; ++o) {
-        const dsv4::Right<T> inputs =
-            dsv4::load_right<T>(&staged[0], 8 * o * STRIDE + 4 * j, STRIDE, lane);
-        UNROLL for (int m = 0; m < 2; ++m) dsv4::multiply_add(sums[o][m], weights[m], inputs);
-      }
-    }
-  }
+  // With registers to spare, one branch here and none inside lets decoding overlap multiplying.
+  if (!PREFETCH || (OCTETS > 6 && count > 48)) MULTIPLY(8)
+  else if (OCTETS > 4 && count > 32) MULTIPLY(6)
+  else if (OCTETS > 2 && count > 16) MULTIPLY(4)
+  else if (OCTETS > 2 || count > 8) MULTIPLY(2)
+  else MULTIPLY(1)
 }
 
 const float unit = dsv4::unit_of<F, T>();

@@ -47,11 +47,8 @@ for (int shift = 30; shift >= 0; shift -= 2) {
     tallies[side][2 * simd + 1] = high;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  low = high = 0;
-  UNROLL for (int s = 0; s < SIMDS; ++s) {
-    low += tallies[side][2 * s];
-    high += tallies[side][2 * s + 1];
-  }
+  low = simd_sum(lane < SIMDS ? tallies[side][2 * lane] : 0u);
+  high = simd_sum(lane < SIMDS ? tallies[side][2 * lane + 1] : 0u);
   const uint at_one = low & 0xffffu, at_two = low >> 16;
   cut = high >= uint(K) ? three : at_two >= uint(K) ? two : at_one >= uint(K) ? one : cut;
   if (at_one == uint(K) || at_two == uint(K) || high == uint(K)) break;

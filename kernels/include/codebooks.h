@@ -26,13 +26,13 @@ struct CodebookSpan {
 struct IQ2_XXS {
   enum { WEIGHT_BITS = 64, SCALE_BITS = 2, CODEBOOK_WORDS = 512 };
   enum { CODED = 1, JOINS = 1 };
-  typedef CodebookSpan Span;
+  // The scale stays a half, since converting it would wait for a load that should run ahead.
+  struct Span { uint2 codes; uint scale; };
 
   static METAL_FUNC Span fetch(Planes row, int s) {
     Span span;
     span.codes = ((const device uint2*)row.weight)[s];
-    span.steps = 0;
-    span.scale = fetch_value<Half>(row.scales, s >> 3);
+    span.scale = ((const device ushort*)row.scales)[s >> 3];
     return span;
   }
 
@@ -40,7 +40,7 @@ struct IQ2_XXS {
   static METAL_FUNC Eight<T> decode(
       const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
-    const float scale = span.scale * (float(span.codes.y >> 28) * 0.25f + 0.125f);
+    const float scale = unpack_halves(span.scale).x * (float(span.codes.y >> 28) * 0.25f + 0.125f);
     return evenly_signed<T>(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
   }
 };

@@ -1,5 +1,7 @@
 """Generations in a changing batch say what they would say alone, and share what they read."""
 
+from types import SimpleNamespace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -154,6 +156,26 @@ def test_a_long_prompt_is_read_between_the_steps_of_a_running_reply(monkeypatch)
         scheduler.step()
     unread = sorted({left for left, _ in counts})
     assert max(np.diff(unread)) <= 128 and counts[-1][1] >= len(unread) - 1
+
+
+def test_slices_grow_when_most_of_their_time_is_fixed(monkeypatch):
+    session, clock, counts = Session(one_layer_model(), None), SimpleNamespace(now=0.0), []
+    scheduler, long = session._scheduler(2), generation_of(session, some_tokens(1500), 1)
+    read = long.read_prompt
+
+    def timed(count):
+        counts.append(count)
+        clock.now += 0.8 + count / 2000
+        read(count)
+
+    monkeypatch.setattr(scheduling, "SLICE_SECONDS", 1)
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    long.read_prompt = timed
+    scheduler.add(long)
+    scheduler.add(generation_of(session, some_tokens(3000, seed=1), 1))
+    while long.unread > 448:
+        scheduler._read(long)
+    assert counts[:4] == [128, 192, 256, 320]
 
 
 def test_one_that_fails_or_is_cancelled_harms_no_other():

@@ -116,7 +116,8 @@ def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
         matrix = random_matrix(format, Draw(), 8, 1024)
         plans = [linear.plan_for(backend, matrix, n, 1024, BF16, BF16) for n in (1, 8, 9, 256)]
         mlx = tuning.mlx_matmuls and format.native(BF16)
-        beyond = [Plan.MLX] * 2 if mlx else [Plan.TILES, Plan.DEQUANTIZE]
+        nine = Plan.TILES if tuning is METAL else Plan.DEQUANTIZE
+        beyond = [Plan.MLX] * 2 if mlx else [nine, Plan.DEQUANTIZE]
         assert plans == [Plan.MATVEC] * 2 + beyond
 
 

@@ -9,6 +9,7 @@ from small_model import References, small_model, some_tokens, worst
 
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.cache import trim
 from dsv4_mlx.runner import graphs
 
 PROMPT = mx.array([some_tokens(20)])
@@ -65,6 +66,14 @@ def test_graphs_survive_any_prefill(model, traces):
         model(PROMPT[:, :1], cache)
         model(PROMPT[:, :1], ours)
     assert len(traces) == before > 0
+
+
+def test_verifying_fifteen_drafts_is_two_compiled_steps(model, traces):
+    want, got = filled_cache(model, 100), filled_cache(model, 100)
+    assert worst(model(PROMPT[:, :16], got), eager(model, PROMPT[:, :16], want)) < 1e-4
+    assert set(traces) == {(1, 8)}
+    assert trim(got, 15) == trim(want, 15) == 15
+    assert worst(eager(model, PROMPT[:, :1], got), eager(model, PROMPT[:, :1], want)) < 1e-4
 
 
 def test_a_batch_of_mlx_lm_s_default_size_is_compiled(model, traces):

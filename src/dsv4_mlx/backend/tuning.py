@@ -40,8 +40,6 @@ class Tuning:
     """Whether prefill loads weights and tokens a step ahead, which takes more registers."""
     matmul_tokens: int
     """At prefill, how many tokens share one decoding of the weights."""
-    matmul_resident: int
-    """At prefill, how many threadgroups the compiler leaves registers for on a core."""
     slab_pairs_from: int
     """From this many (token, expert) pairs on, experts are dequantised for MLX's dense matmul."""
     mlx_matmuls: bool
@@ -112,7 +110,6 @@ METAL = Tuning(
     matmul_simds=8,
     matmul_prefetch=False,
     matmul_tokens=32,
-    matmul_resident=1,
     slab_pairs_from=NEVER,
     # They are tuned for each chip, and are the only way to an M5's tensor units.
     mlx_matmuls=True,
@@ -157,22 +154,21 @@ CUDA = Tuning(
     matmul_simds=8,
     matmul_prefetch=True,
     matmul_tokens=64,
-    matmul_resident=1,
     slab_pairs_from=NEVER,
     # There MLX's quantised matmuls are slow, and take minutes to compile.
     mlx_matmuls=False,
-    dequantize_from=256,
+    dequantize_from=9,
     sort_pairs_from=64,
     attention_heads=32,
-    attention_transposes=False,
+    attention_transposes=True,
     attention_prefetch=True,
     attention_products=1 << 28,
     split_attention_below=32,
-    split_attention_heads=8,
-    split_attention_passes=4,
+    split_attention_heads=16,
+    split_attention_passes=2,
     index_tokens=16,
     index_tiles=2,
-    hyper_early_chunks=4,
+    hyper_early_chunks=0,
     hyper_tokens=8,
     fused_hyper_tokens=8,
     fused_router=True,
@@ -197,18 +193,17 @@ CANDIDATES: dict[str, tuple[Any, ...]] = {
     "fused_router": (False, True),
     "fused_route": (False, True),
     "fused_window": (False, True),
-    "split_attention_passes": (1, 4),
+    "split_attention_passes": (1, 2, 4),
     "fused_merge": (False, True),
     "fused_index_keys": (0, 1 << 16),
     "mlx_matmuls": (False, True),
     "matmul_tokens": (16, 32, 64),
     "matmul_prefetch": (False, True),
-    "matmul_resident": (1, 2),
     "slab_pairs_from": (8192, NEVER),
     "attention_prefetch": (False, True),
     "attention_transposes": (False, True),
     "attention_heads": (8, 16, 32),
-    "dequantize_from": (64, 256, NEVER),
+    "dequantize_from": (9, 64, 256, NEVER),
     "index_tiles": (1, 2),
     "untiled_rows": ((16, 4, 2), (8, 4, 2), (4, 2), (16,)),
     "paired_tiles_columns": (0, 2048, 8192),

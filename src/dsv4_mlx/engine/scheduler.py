@@ -24,7 +24,7 @@ from .picker import BadLogits
 from .prefix_cache import PrefixCache
 from .sequence import CHUNK, CachedSequence, common_length, hidden_kept
 
-SLICE_SECONDS = 0.2
+SLICE_SECONDS = 0.25
 """How long one slice of a prompt should take while other generations are under way."""
 _LEAST_SLICE = 64
 """Tokens. A shorter slice would hardly be quicker, since it still reads most of the experts."""
@@ -144,6 +144,9 @@ class Scheduler:
         seconds = time.perf_counter() - started
         if count >= planned or seconds > SLICE_SECONDS:
             fitting = min(int(count * SLICE_SECONDS / seconds), 4 * count, CHUNK)
+            if seconds < SLICE_SECONDS:
+                # Much of a short slice's time is fixed, so a longer one may fit all the same.
+                fitting = max(fitting, min(count + _LEAST_SLICE, CHUNK))
             self._reading[generation] = max(fitting // _LEAST_SLICE, 1) * _LEAST_SLICE
         for other in followers:
             if other.sequence.length < sequence.length:

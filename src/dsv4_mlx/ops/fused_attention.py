@@ -12,7 +12,7 @@ of attention's parts moves into the product with `wo_a`. Neither changes a bit o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -22,7 +22,7 @@ from ..backend.targets import THREADGROUP_BYTES
 from ..formats.matrix import Matrix
 from .attend import Attend, KVView
 from .joined import ALONE, Joined
-from .matvec import MatVec
+from .matvec import TILE_ROWS, MatVec
 from .window import WindowRows
 
 
@@ -72,7 +72,11 @@ class FusedAttention(Op):
             return [self.attend.merge(target, parts, cos_sin, sinks), *rings]
         width = str(self.attend.rows.width)
         merge = Joined({"cos_sin": cos_sin, "sinks": sinks}, defines={"MERGES": width})
-        return [*self.output.kernel(target, parts, wo_a, None, merge), *rings]
+        output = self.output
+        if target.tuning.tiled_from == 1:
+            # Half as many threadgroups then repeat the merge. The sums do not depend on the block.
+            output = replace(output, block=2 * TILE_ROWS)
+        return [*output.kernel(target, parts, wo_a, None, merge), *rings]
 
     def unsupported(self) -> str | None:
         attend, output = self.attend, self.output

@@ -128,7 +128,10 @@ def project_groups(backend: Backend, x: mx.array, stack: Matrix) -> mx.array:
     if plan in (Plan.MLX, Plan.DEQUANTIZE):
         out = _matmul(backend, plan, x.swapaxes(0, 1), stack, x.dtype, "groups")
     else:
-        each = (project(backend, x[:, g], [stack.select(g)], [x.dtype]) for g in range(groups))
+        # Slices are views, where indexing would copy each matrix.
+        views = zip(*(mx.split(plane.flatten(0, 1), groups) for plane in stack.planes), strict=True)
+        matrices = [Matrix(stack.format, planes) for planes in views]
+        each = (project(backend, x[:, g], [matrices[g]], [x.dtype]) for g in range(groups))
         out = mx.stack([product for (product,) in each])
     return out.swapaxes(0, 1).reshape(*leading, -1)
 
@@ -160,12 +163,13 @@ def project_experts(
 
 
 def pairs_of(backend: Backend, ids: mx.array, stack: Matrix, dtype: mx.Dtype) -> Pairs:
-    return backend.run(ByExpert(tile_size(backend.target, dtype)), ids, len(stack.planes[0]))
+    experts = len(stack.planes[0])
+    return backend.run(ByExpert(tile_size(backend.target, dtype, ids.size / experts)), ids, experts)
 
 
 def project_pairs(backend: Backend, x: mx.array, stack: Matrix, pairs: Pairs) -> mx.array:
     """Each row of `x` by the matrices of its pairs, on our kernel."""
-    tile = tile_size(backend.target, x.dtype)
+    tile = tile_size(backend.target, x.dtype, pairs.ids.size / len(stack.planes[0]))
     op = MatMul(stack.format, x.dtype, x.dtype, x.shape[-1], True, tile)
     return backend.run(op, x, stack, pairs)
 

@@ -10,6 +10,7 @@ Weights are rounded to the type of x; sums are float32.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +26,18 @@ from .products import exact_product
 
 _DEQUANTIZE_SIMDS = 8
 _ROWS_PER_SIMD = 32
+_SMALLEST_TILE = 16
 
 
-def tile_size(target: Target | None, dtype: mx.Dtype) -> int:
-    return target.tuning.matmul_tokens if target and dtype.size == 2 else 16
+def tile_size(target: Target | None, dtype: mx.Dtype, tokens: float = math.inf) -> int:
+    """For a matrix that meets so many tokens on average. A small tile takes fewer registers."""
+    wide = dtype.size == 2 and tokens > _SMALLEST_TILE // 2
+    return target.tuning.matmul_tokens if target and wide else _SMALLEST_TILE
+
+
+def wide_tiles_from(experts: int) -> int:
+    """The fewest (token, expert) pairs for which `tile_size` is the table's."""
+    return experts * (_SMALLEST_TILE // 2) + 1
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,7 @@ class MatMul(Op):
                 "PAIR(place)": "order[place]" if self.stacked else "(place)",
                 "REPEATS": "(order_shape[0] / x_shape[0])" if self.stacked else "1",
             },
-            resident=target.tuning.matmul_resident,
+            resident=2 if self.tile == _SMALLEST_TILE and x.dtype.size == 2 else 1,
         )[0]
 
     def unsupported(self) -> str | None:

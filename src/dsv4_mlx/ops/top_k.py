@@ -19,8 +19,8 @@ from ..backend.op import CHECK_SIZE
 from ..backend.targets import SIMD
 from ..formats.draw import Draw
 
-_SIMDS = 8
-_PER_THREAD = 64
+_SIMDS = 16
+_PER_THREAD = 32
 SEGMENT = _SIMDS * SIMD * _PER_THREAD
 """Scores that one threadgroup ranks in its registers. Of more, each segment's top-k go on to
 another round."""

@@ -59,9 +59,13 @@ class Runner:
             return self._eager(model, step, cache, (History(),) * len(tokens))
         cache = model.make_cache() if cache is None else cache
         self._check(model, cache, tokens.shape[0])
+        size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
+        verifying = tokens.shape[1] == 2 * DECODE_TOKENS and cache[0].offset
+        if verifying and self._compiles(backend, tokens[:, :DECODE_TOKENS], hooks):
+            # The longest pass that verifies drafts. Two compiled steps take a third of its time.
+            size = DECODE_TOKENS
         if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
             self._drop_if_edited(model)
-        size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
         for start in range(0, tokens.shape[1], size):
             part = tokens if tokens.shape[1] <= size else tokens[:, start : start + size]
             deferring = kept and not transformed and self._defers(model, part, cache, hooks)
@@ -122,6 +126,9 @@ class Runner:
             step.marks = [m for m in update.marks if update.lengths[m.row] - m.tokens > RING_SLACK]
             if tokens.size >= THROTTLED_FROM:
                 step.on_layer = overlap.launch_and_throttle
+            elif tokens.shape[1] > DECODE_TOKENS and backend.compiles:
+                # Building a short turn takes the host about as long as the GPU takes to run it.
+                step.on_layer = lambda index: overlap.launch(range(index, index + 1))
             if deferring:
                 output, update.after[0] = self.policy.prefill(model, step, work, update.after[0])
             else:
