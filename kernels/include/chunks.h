@@ -133,16 +133,15 @@ METAL_FUNC Codes integer_codes(const thread uint* words, int j, float scale, flo
   return codes;
 }
 
-// Eight magnitudes, a byte each. Each is negated if its bit of `signs` is set. Those are seven
-// bits; the eighth is the lowest bit of `last`.
-METAL_FUNC Codes signed_codes(uint low, uint high, uint signs, uint last, float scale) {
+// Eight magnitudes under 128, a byte each. A byte's sign is the top bit of the next byte of its word
+// in `signs`, and the last byte's is that of the first. One rotation and two masks then make four
+// signed halves of a word.
+METAL_FUNC Codes signed_codes(uint low, uint high, uint2 signs, float scale) {
   Codes codes = codes_times(scale * 16777216.0f);
-  // Signs 5 and 7 land on the sign bits of a word's two halves, with the others below them.
-  const uint tops = signs * 0x01000400u + (last << 31);
   UNROLL for (int n = 0; n < 4; ++n) {
     const int i = n / 2 * 4 + n % 2;
-    const uint sizes = ((n < 2 ? low : high) >> (8 * (n % 2))) & 0x00ff00ffu;
-    const float2 pair = unpack_halves(sizes | ((tops << (5 - i)) & 0x80008000u));
+    const uint word = n < 2 ? low | signs.x : high | signs.y;
+    const float2 pair = unpack_halves((n % 2 ? (word >> 8) | (word << 24) : word) & 0x807f807fu);
     codes.v[i] = pair.x;
     codes.v[i + 2] = pair.y;
   }
@@ -258,8 +257,22 @@ struct Decode {
     return Eight<T>::of_codes(integer_codes<8>(words, 0, scale, bias));
   }
 
+  // Eight magnitudes, each negated if its bit of `signs` is set. Those are seven bits; the eighth
+  // is the lowest bit of `last`.
   static METAL_FUNC Eight<T> signed_by(uint low, uint high, uint signs, uint last, float scale) {
-    return Eight<T>::of_codes(signed_codes(low, high, signs, last, scale));
+    // Each multiplication makes shifted copies of the signs, so that one lands on each byte's top.
+    uint2 tops;
+    tops.x = (signs * 0x20408010u) & 0x80808080u;
+    tops.y = (signs * 0x02040800u + (last & 1u) * 128u) & 0x80808080u;
+    return Eight<T>::of_codes(signed_codes(low, high, tops, scale));
+  }
+
+  // The same where the eighth sign makes their number even. `table` has what `signed_codes` takes
+  // for any seven signs, which spares a popcount and three multiplications.
+  static METAL_FUNC Eight<T> evenly_signed(
+      uint low, uint high, uint signs, const threadgroup uint4* table, float scale) {
+    return Eight<T>::of_codes(
+        signed_codes(low, high, ((const threadgroup uint2*)table)[signs], scale));
   }
 
   static METAL_FUNC Eight<T> e2m1(uint word, float scale) {

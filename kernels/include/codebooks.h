@@ -5,10 +5,11 @@
 
 namespace dsv4 {
 
-// Seven signs are stored, and the eighth makes their number even.
-template <typename T>
-METAL_FUNC Eight<T> evenly_signed(uint low, uint high, uint signs, float scale) {
-  return Decode<T>::signed_by(low, high, signs, metal::popcount(signs), scale);
+// Where seven signs are stored for eight values, a table of signs ends the codebook.
+template <typename F, typename T>
+METAL_FUNC Eight<T> evenly_signed(
+    uint low, uint high, uint signs, const threadgroup uint4* table, float scale) {
+  return Decode<T>::evenly_signed(low, high, signs, table + (F::CODEBOOK_WORDS - 256) / 4, scale);
 }
 
 // The signs are byte j of `signs`.
@@ -24,7 +25,7 @@ struct CodebookSpan {
 };
 
 struct IQ2_XXS {
-  enum { WEIGHT_BITS = 64, SCALE_BITS = 2, CODEBOOK_WORDS = 512 };
+  enum { WEIGHT_BITS = 64, SCALE_BITS = 2, CODEBOOK_WORDS = 512 + 256 };
   enum { CODED = 1, JOINS = 1 };
   // The scale stays a half, since converting it would wait for a load that should run ahead.
   struct Span { uint2 codes; uint scale; };
@@ -41,12 +42,13 @@ struct IQ2_XXS {
       const thread Span& span, int j, const threadgroup uint4* table) {
     const uint2 entry = ((const threadgroup uint2*)table)[(span.codes.x >> (8 * j)) & 255u];
     const float scale = unpack_halves(span.scale).x * (float(span.codes.y >> 28) * 0.25f + 0.125f);
-    return evenly_signed<T>(entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, scale);
+    return evenly_signed<IQ2_XXS, T>(
+        entry.x, entry.y, (span.codes.y >> (7 * j)) & 127u, table, scale);
   }
 };
 
 struct IQ2_XS {
-  enum { WEIGHT_BITS = 72, SCALE_BITS = 2, CODEBOOK_WORDS = 1024 };
+  enum { WEIGHT_BITS = 72, SCALE_BITS = 2, CODEBOOK_WORDS = 1024 + 256 };
   enum { CODED = 1, JOINS = 1 };
   typedef CodebookSpan Span;
 
@@ -65,12 +67,12 @@ struct IQ2_XS {
     const uint code = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const uint2 entry = ((const threadgroup uint2*)table)[code & 511u];
     const float scale = span.scale * (float((span.steps >> (4 * (j / 2))) & 15u) * 0.25f + 0.125f);
-    return evenly_signed<T>(entry.x, entry.y, (code >> 9) & 127u, scale);
+    return evenly_signed<IQ2_XS, T>(entry.x, entry.y, (code >> 9) & 127u, table, scale);
   }
 };
 
 struct IQ3_XXS {
-  enum { WEIGHT_BITS = 96, SCALE_BITS = 2, CODEBOOK_WORDS = 256 };
+  enum { WEIGHT_BITS = 96, SCALE_BITS = 2, CODEBOOK_WORDS = 256 + 256 };
   enum { CODED = 1, JOINS = 1 };
   typedef CodebookSpan Span;
 
@@ -89,8 +91,8 @@ struct IQ3_XXS {
     const threadgroup uint* entries = (const threadgroup uint*)table;
     const uint codes = (j < 2 ? span.codes.x : span.codes.y) >> (16 * (j & 1));
     const float scale = span.scale * (float(span.steps >> 28) * 0.5f + 0.25f);
-    return evenly_signed<T>(entries[codes & 255u], entries[(codes >> 8) & 255u],
-                            (span.steps >> (7 * j)) & 127u, scale);
+    return evenly_signed<IQ3_XXS, T>(entries[codes & 255u], entries[(codes >> 8) & 255u],
+                                     (span.steps >> (7 * j)) & 127u, table, scale);
   }
 };
 

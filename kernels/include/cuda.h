@@ -181,6 +181,12 @@ struct Decode<Bfloat> {
     return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);
   }
 
+  // Here the codebook's loads already set the pace, so the signs are not looked up.
+  static METAL_FUNC Eight<Bfloat> evenly_signed(
+      uint low, uint high, uint signs, const uint4*, float scale) {
+    return signed_by(low, high, signs, metal::popcount(signs), scale);
+  }
+
   static METAL_FUNC Eight<Bfloat> e2m1(uint word, float scale) {
     // Three bits of each code choose among the doubled magnitudes.
     const uint codes = word & 0x77777777u, small = 0x03020100u, large = 0x0c080604u;

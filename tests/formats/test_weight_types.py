@@ -1,5 +1,7 @@
 """Each GGUF type gives the logits of its values, as the `gguf` package widens them to float32."""
 
+from dataclasses import replace
+
 import gguf
 import mlx.core as mx
 import numpy as np
@@ -88,4 +90,12 @@ def test_random_matrices_keep_the_size_of_their_inputs(name):
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_pro_s_experts_fit_in_threadgroup_memory(name):
     both = (GGUF_FORMATS[name], GGUF_FORMATS["IQ2_S"])
-    assert FewExperts(both, both, BF16, 7168, 3072, 6, 10.0, 1, w3=both[::-1]).unsupported() is None
+    op = FewExperts(both, both, BF16, 7168, 3072, 6, 10.0, 1, w3=both[::-1])
+    assert op.token_bytes >= 2 * op.width
+
+
+def test_a_token_too_wide_for_threadgroup_memory_is_multiplied_without_tiles(target):
+    both = (GGUF_FORMATS["IQ2_XS"], Q8)
+    op = FewExperts(both, (Q8, Q8), mx.float32, 7168, 128, 1, 10.0, 1)
+    assert op.token_bytes < 4 * op.width
+    assert op.check(replace(target, tuning=replace(target.tuning, tiled_experts=True))) <= 1e-5

@@ -37,6 +37,10 @@ def codebook(name: str) -> mx.array:
         levels, byte = table[:, 0], np.arange(256)
         pairs = np.stack([levels[byte & 15], levels[byte >> 4]], axis=1).astype(np.float16)
         table = np.concatenate([pairs.reshape(-1).view(np.uint8), levels.view(np.uint8) ^ 128])
+    elif name in ("IQ2_XXS", "IQ2_XS", "IQ3_XXS"):
+        # Then the signs for each seven bits, as `signed_codes` in the kernels takes them.
+        tops = np.roll(_even_signs().reshape(-1, 4), 1, axis=1).astype(np.uint8) << 7
+        table = np.concatenate([table.reshape(-1).view(np.uint8), tops.reshape(-1)])
     # The `|` makes the GPU write the array. On CUDA it then stays in device memory, whereas an
     # array from the host is in managed memory and may migrate.
     host = mx.array(table.reshape(-1).view(np.uint32))
@@ -54,11 +58,15 @@ def _widened(low: mx.array, high: mx.array) -> mx.array:
     return low.flatten(1) | (high.flatten(1).astype(mx.uint16) << 8)
 
 
-def _signed(name: str, codes: mx.array, signs: mx.array) -> mx.array:
-    """Signed grid entries. Seven bits give eight signs: the eighth is their parity."""
+def _even_signs() -> np.ndarray:
+    """`[128, 8]`, with 1 for minus. Seven bits give eight signs: the eighth is their parity."""
     bits = (np.arange(128)[:, None] >> np.arange(8)) & 1
     bits[:, 7] = bits.sum(axis=1) % 2
-    factors = mx.array((1 - 2 * bits).astype(np.int8))[signs].flatten(1)
+    return bits
+
+
+def _signed(name: str, codes: mx.array, signs: mx.array) -> mx.array:
+    factors = mx.array((1 - 2 * _even_signs()).astype(np.int8))[signs].flatten(1)
     return _entries(name, codes) * factors
 
 

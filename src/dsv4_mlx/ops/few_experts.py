@@ -164,19 +164,18 @@ class FewExperts(Op):
     def _common(self, tuning: Tuning) -> tuple[dict[str, Any], str, int]:
         """Both kernels' template arguments, their kind of dot product, and groups on a core."""
         sizes: dict[str, Any] = {"WIDTH": self.width, "INNER": self.inner, "USED": self.used}
-        sizes |= {"T": self.dtype, "TOKENS": self.tokens, "TILED_EXPERTS": tuning.tiled_experts}
+        tiled = tuning.tiled_experts and self.width * self.dtype.size <= self.token_bytes
+        sizes |= {"T": self.dtype, "TOKENS": self.tokens, "TILED_EXPERTS": tiled}
         # Without tiles, a thread holds more rows and needs more registers.
-        return sizes, dots_for(self.tokens >= tuning.tiled_from), 4 if tuning.tiled_experts else 2
+        return sizes, dots_for(self.tokens >= tuning.tiled_from), 4 if tiled else 2
 
     @property
     def token_bytes(self) -> int:
-        """The threadgroup memory beside the codebooks, in which a token may be staged."""
+        """The threadgroup memory beside the codebooks, in which tiles need the token to fit."""
         _, _, table = bind_codebooks(*self.up, *(self.w3 or ()))
         return THREADGROUP_BYTES - 4 * table * (2 if self.w3 else 1)
 
     def unsupported(self) -> str | None:
-        if self.width > (room := self.token_bytes // self.dtype.size):
-            return f"hidden_size is over {room}"
         return ragged_columns(self.width, self.inner)
 
     def check(self, *args: Any, **options: Any) -> float:
