@@ -62,28 +62,30 @@ const int extra = PICKED ? metal::min(PICKED, complete) : complete;
 const device uint4* heads = dsv4::words_of(q + (token * HEADS + first_head) * WIDTH);
 
 // Each lane locates one row of a pass; -1 if it is masked.
-#define LOCATE(code, pass)                                                                \
-  {                                                                                       \
-    const int entry = 32 * ((pass) < WINDOW_PASSES ? (pass) : (pass) - WINDOW_PASSES) + int(lane); \
-    const int then = position - entry;                                                    \
-    code = -1;                                                                            \
-    if ((pass) >= WINDOW_PASSES) {                                                        \
-      if (entry < extra) code = PICKED ? PICK(token * PICKED + entry) : entry;            \
-    } else if (entry < WINDOW && then >= (RINGLESS ? offset : 0)) {                       \
-      code = then < offset ? then % SLOTS : SLOTS + then - offset;                        \
-    }                                                                                     \
+#define LOCATE(code, pass)                                                         \
+  {                                                                                \
+    const bool recent = (pass) < WINDOW_PASSES;                                    \
+    const int entry = 32 * (recent ? (pass) : (pass) - WINDOW_PASSES) + int(lane); \
+    const int then = position - entry;                                             \
+    code = -1;                                                                     \
+    if (recent && entry < WINDOW && then >= (RINGLESS ? offset : 0)) {             \
+      code = then < offset ? then % SLOTS : SLOTS + then - offset;                 \
+    }                                                                              \
+    if (!recent && entry < extra) {                                                \
+      code = PICKED ? PICK(token * PICKED + entry) : entry;                        \
+    }                                                                              \
   }
 // A masked lane fetches any row that is finite, and gives it weight 0.
-#define FETCH(Tiles, pass, code, packed)                                                  \
-  {                                                                                       \
-    const bool recent = (pass) < WINDOW_PASSES;                                           \
-    dsv4::Sources sources;                                                                \
-    sources.far = chunk_rows;                                                             \
-    sources.limit = recent ? SLOTS : compressed_shape[1];                                 \
+#define FETCH(Tiles, pass, code, packed)                                                    \
+  {                                                                                         \
+    const bool recent = (pass) < WINDOW_PASSES;                                             \
+    dsv4::Sources sources;                                                                  \
+    sources.far = chunk_rows;                                                               \
+    sources.limit = recent ? SLOTS : compressed_shape[1];                                   \
     sources.near = (recent ? (const device uchar*)ring : (const device uchar*)compressed) + \
-        b * sources.limit * (recent ? int(Rows::BYTES) : int(Pooled::BYTES));             \
-    const int named = code >= 0 ? code : recent ? SLOTS + in_chunk : 0;                   \
-    Tiles::fetch(sources, named, recent, simd, lane, packed);                             \
+        b * sources.limit * (recent ? int(Rows::BYTES) : int(Pooled::BYTES));               \
+    const int named = code >= 0 ? code : recent ? SLOTS + in_chunk : 0;                     \
+    Tiles::fetch(sources, named, recent, simd, lane, packed);                               \
   }
 const int passes = WINDOW_PASSES + (extra + 31) / 32;
 int code = -1, next_code = -1;

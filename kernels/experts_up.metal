@@ -6,9 +6,9 @@
 // A streamed model launches it twice, for different experts: where SKIPPED holds, a row is filled
 // with INSTEAD and no weight is read. See ops/split_experts.py.
 //
-// Of the tokens that chose one expert, every second leaves its work to the one before, which decodes
-// the weights once for both. With a GUIDE there is one token, and each threadgroup first does
-// route.metal's work.
+// Of the tokens that chose one expert, every second leaves its work to the one before, which
+// decodes the weights once for both. With a GUIDE there is one token, and each threadgroup first
+// does route.metal's work.
 
 #include "include/experts.h"
 #include "include/routing.h"
@@ -73,8 +73,9 @@ struct RoutedUp {
       add_spans<Gate, T, WIDTH, BAND, N>(gates, span, input, table1, sums[0]);
       add_spans<Up, T, WIDTH, BAND, N>(ups, span, input, table3, sums[1]);
     }
-    return {row_totals<Gate, T, N * BAND>(sums[0], lane), row_totals<Up, T, N * BAND>(sums[1], lane),
-            int(lane) / BAND, BAND * simd + int(lane) % BAND};
+    const float gate = row_totals<Gate, T, N * BAND>(sums[0], lane);
+    const float up = row_totals<Up, T, N * BAND>(sums[1], lane);
+    return {gate, up, int(lane) / BAND, BAND * simd + int(lane) % BAND};
   }
 };
 

@@ -33,7 +33,8 @@ struct Packed {
 // As keys, chunk 4m + 2j + n is the lane's part of half n of tile 2m + j, which has half m of the
 // rows and half j of the channels. As values, the lane takes chunk `tile_row` of eight rows.
 template <typename T, typename Rows, bool AS_VALUES, bool TAIL>
-METAL_FUNC void fetch_chunks(Sources sources, int code, int simd, uint lane, thread Packed<T>& out) {
+METAL_FUNC void fetch_chunks(
+    Sources sources, int code, int simd, uint lane, thread Packed<T>& out) {
   UNROLL for (int r = 0; r < (AS_VALUES ? 8 : 4); ++r) {
     const int which = AS_VALUES ? 8 * tile_quad(lane) + r : 8 * r + tile_row(lane);
     const device uchar* row = row_of<Rows>(sources, code, which);
@@ -68,9 +69,13 @@ struct RowTiles {
   static METAL_FUNC void fetch(
       Sources sources, int code, bool in_window, int simd, uint lane, thread Packed<T>& out) {
     static_assert(!MIXED || !Pooled::PLAIN_TAIL, "only the window's format may have a tail");
-    if (MIXED && !in_window) fetch_chunks<T, Pooled, AS_VALUES, false>(sources, code, simd, lane, out);
-    else if (in_tail(simd)) fetch_chunks<T, Rows, AS_VALUES, true>(sources, code, simd, lane, out);
-    else fetch_chunks<T, Rows, AS_VALUES, false>(sources, code, simd, lane, out);
+    if (MIXED && !in_window) {
+      fetch_chunks<T, Pooled, AS_VALUES, false>(sources, code, simd, lane, out);
+    } else if (in_tail(simd)) {
+      fetch_chunks<T, Rows, AS_VALUES, true>(sources, code, simd, lane, out);
+    } else {
+      fetch_chunks<T, Rows, AS_VALUES, false>(sources, code, simd, lane, out);
+    }
   }
 
   static METAL_FUNC void unpack(

@@ -133,9 +133,8 @@ METAL_FUNC Codes integer_codes(const thread uint* words, int j, float scale, flo
   return codes;
 }
 
-// Eight magnitudes under 128, a byte each. A byte's sign is the top bit of the next byte of its word
-// in `signs`, and the last byte's is that of the first. One rotation and two masks then make four
-// signed halves of a word.
+// Eight magnitudes under 128, a byte each. The sign of byte n of a word is the top bit of byte
+// (n + 1) % 4 of its word in `signs`. One rotation and two masks then make four signed halves.
 METAL_FUNC Codes signed_codes(uint low, uint high, uint2 signs, float scale) {
   Codes codes = codes_times(scale * 16777216.0f);
   UNROLL for (int n = 0; n < 4; ++n) {

@@ -175,7 +175,8 @@ struct Decode<Bfloat> {
     return of_bytes(low, high, 0, 0, scale, bias);
   }
 
-  static METAL_FUNC Eight<Bfloat> signed_by(uint low, uint high, uint signs, uint last, float scale) {
+  static METAL_FUNC Eight<Bfloat> signed_by(
+      uint low, uint high, uint signs, uint last, float scale) {
     // Each multiplication makes shifted copies of the signs, so that one lands on each byte's top.
     const uint first = signs * 0x10204080u, rest = signs * 0x00020408u + (last << 31);
     return of_bytes(low, high, first & 0x80808080u, rest & 0x80808080u, scale, 0.0f);

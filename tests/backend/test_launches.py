@@ -36,7 +36,7 @@ def decode_step(layout, table, context):
 def test_all_launches_of_a_step_that_completes_no_group(layout):
     ours, theirs = decode_step(layout, tuning.METAL, 32769)
     print(f"{layout}: {ours} kernels of ours and {theirs.total()} launches of MLX's")
-    assert ours + theirs.total() <= 760, (ours, theirs)
+    assert ours + theirs.total() <= 665, (ours, theirs)
 
 
 @pytest.mark.parametrize(("context", "compressors"), [(32771, 2 * 21), (32895, 2 * 21 + 20)])
@@ -47,8 +47,17 @@ def test_completing_a_group_adds_a_kernel_and_a_scatter_for_each_compressor(cont
     assert ours - decode_step("q2", tuning.METAL, 32769)[0] == theirs["Scatter"] == compressors
 
 
-@pytest.mark.parametrize(("table", "most"), [("metal", 732), ("cuda", 645)])
-@pytest.mark.parametrize("context", [32769, 131073])
+@pytest.mark.parametrize("layout", ["q2", "release"])
+def test_with_every_fusion_a_token_takes_at_most_450_kernels_on_average(layout):
+    (ours, theirs), (closing, _) = (decode_step(layout, tuning.CUDA, n) for n in (32769, 32771))
+    assert (3 * ours + closing) / 4 <= 450
+    assert theirs.total() <= 32
+
+
+@pytest.mark.parametrize(
+    ("table", "context", "most"),
+    [("metal", 32769, 625), ("metal", 131073, 646), ("cuda", 32769, 431), ("cuda", 131073, 452)],
+)
 def test_our_own_launches_of_a_decode_step(table, most, context):
     ours, theirs = decode_step("q2", tuning.TABLES[table], context)
     assert ours <= most

@@ -97,9 +97,9 @@ def test_bench(flags, small_flash, tmp_path, monkeypatch):
 def test_doctor(broken, small_flash, target, monkeypatch, capsys):
     target, real = replace(target, verdicts={}, _built={}), sources.kernel
     if broken:
-        wrong = real("route")[1].replace("SCALE * score", "score")
+        wrong = real("experts_up")[1].replace("GUIDE, SCALE", "GUIDE, 1.0f")
         monkeypatch.setattr(
-            sources, "kernel", lambda n: (real(n)[0], wrong) if n == "route" else real(n)
+            sources, "kernel", lambda n: (real(n)[0], wrong) if n == "experts_up" else real(n)
         )
     monkeypatch.setattr(doctor, "open_backend", lambda _: Backend(target))
     monkeypatch.setattr(doctor, "_PASSES", {"decode": Size(1, 1, 127)})

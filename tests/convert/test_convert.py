@@ -21,7 +21,7 @@ from dsv4_mlx.cli import main
 from dsv4_mlx.convert import convert, importance, quantize
 from dsv4_mlx.convert.output import claim
 from dsv4_mlx.formats.matrix import Affine, Dense, Matrix
-from dsv4_mlx.layers.experts import Router
+from dsv4_mlx.layers.experts import MoE
 from dsv4_mlx.layers.linear import matrix_of
 
 TEXT = "The café was shut.\nSo they went home,\nthe long way.\n"
@@ -134,16 +134,15 @@ def test_the_fit_beats_plain_rounding_and_follows_importance(bits, group, monkey
 
 
 def test_importance_is_the_mean_product_of_each_experts_inputs(source, monkeypatch):
-    windows, seen, route = [tiny.TOKENS[0], [5, 6, 7]], [], Router.__call__
+    windows, seen, outputs = [tiny.TOKENS[0], [5, 6, 7]], [], MoE.outputs
     whole = dsv4_mlx.load_model(source, dtype="float32", backend="reference")
 
-    def spy(router, x, *rest):
-        chosen, weights = route(router, x, *rest)
-        if router is whole.layers[2].ffn.gate:
+    def spy(ffn, x, chosen, *rest):
+        if ffn is whole.layers[2].ffn:
             seen.append((np.array(x.flatten(0, -2)), np.array(chosen.flatten(0, -2))))
-        return chosen, weights
+        return outputs(ffn, x, chosen, *rest)
 
-    monkeypatch.setattr(Router, "__call__", spy)
+    monkeypatch.setattr(MoE, "outputs", spy)
     for window in windows:
         whole(mx.array([window]), whole.make_cache())
     x, chosen = map(np.concatenate, zip(*seen, strict=True))
