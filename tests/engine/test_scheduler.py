@@ -158,14 +158,18 @@ def test_a_long_prompt_is_read_between_the_steps_of_a_running_reply(monkeypatch)
     assert max(np.diff(unread)) <= 128 and counts[-1][1] >= len(unread) - 1
 
 
-def test_slices_grow_when_most_of_their_time_is_fixed(monkeypatch):
+@pytest.mark.parametrize(
+    ("fixed", "rate", "slices"),
+    [(0.8, 2000, [128, 192, 256, 320]), (0, 150, [128, 192, 128, 128, 128, 128])],
+)
+def test_slices_grow_until_one_takes_too_long(fixed, rate, slices, monkeypatch):
     session, clock, counts = Session(one_layer_model(), None), SimpleNamespace(now=0.0), []
     scheduler, long = session._scheduler(2), generation_of(session, some_tokens(1500), 1)
     read = long.read_prompt
 
     def timed(count):
         counts.append(count)
-        clock.now += 0.8 + count / 2000
+        clock.now += fixed + count / rate
         read(count)
 
     monkeypatch.setattr(scheduling, "SLICE_SECONDS", 1)
@@ -173,9 +177,9 @@ def test_slices_grow_when_most_of_their_time_is_fixed(monkeypatch):
     long.read_prompt = timed
     scheduler.add(long)
     scheduler.add(generation_of(session, some_tokens(3000, seed=1), 1))
-    while long.unread > 448:
+    for _ in slices:
         scheduler._read(long)
-    assert counts[:4] == [128, 192, 256, 320]
+    assert counts == slices
 
 
 def test_one_that_fails_or_is_cancelled_harms_no_other():

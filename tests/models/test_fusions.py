@@ -8,11 +8,13 @@ import pytest
 from small_model import SETTINGS
 
 from dsv4_mlx import edit, record
-from dsv4_mlx.backend import Backend
+from dsv4_mlx.backend import Backend, checks
+from dsv4_mlx.backend.op import Fusion
 from dsv4_mlx.backend.tuning import CUDA
 from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.bench.random import random_model
 from dsv4_mlx.cache import fork
+from dsv4_mlx.errors import FallbackWarning
 from dsv4_mlx.models.registry import read_config
 
 CONFIG = read_config(
@@ -98,3 +100,18 @@ def test_the_router_sees_an_edit_of_its_input(decode):
     with edit(decode.model, negate), record(decode.model, name) as edited:
         decode()
     assert np.allclose(edited[name], -plain[name], atol=1e-4)
+
+
+def test_a_fusion_that_fails_its_check_leaves_the_work_to_the_separate_kernels(target, monkeypatch):
+    def fault_of(_, op):
+        return "is wrong." if isinstance(op, Fusion) else None
+
+    monkeypatch.setattr(checks, "fault_of", fault_of)
+    model = random_model(CONFIG, "release", dtype=mx.bfloat16, backend="reference")
+    start, logits = filled_cache(model, 302), []
+    target = replace(target, tuning=replace(CUDA, fused_router=False), lazy=False)
+    with pytest.warns(FallbackWarning, match="as separate launches"):
+        for model.backend in (Counting(target), Backend(target)):
+            logits.append(np.array(model(mx.array([[3]]), fork(start))))
+    assert len({type(op) for op in model.backend.fallbacks}) == 3
+    assert_same(logits[:1], logits[1:])

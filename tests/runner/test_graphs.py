@@ -9,7 +9,7 @@ from small_model import References, small_model, some_tokens, worst
 
 from dsv4_mlx.backend import Backend
 from dsv4_mlx.bench.measure import filled_cache
-from dsv4_mlx.cache import trim
+from dsv4_mlx.cache import fork, trim
 from dsv4_mlx.runner import graphs
 
 PROMPT = mx.array([some_tokens(20)])
@@ -74,6 +74,13 @@ def test_verifying_fifteen_drafts_is_two_compiled_steps(model, traces):
     assert set(traces) == {(1, 8)}
     assert trim(got, 15) == trim(want, 15) == 15
     assert worst(eager(model, PROMPT[:, :1], got), eager(model, PROMPT[:, :1], want)) < 1e-4
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_under_the_caller_s_own_transformation_no_step_is_compiled(model, traces, count):
+    cache, tokens = filled_cache(model, 100), PROMPT[:, :count]
+    (got,), _ = mx.jvp(lambda x: x + model(tokens, fork(cache)), [mx.zeros(())], [mx.ones(())])
+    assert not traces and worst(got, eager(model, tokens, cache)) < 1e-4
 
 
 def test_a_batch_of_mlx_lm_s_default_size_is_compiled(model, traces):

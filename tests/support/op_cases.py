@@ -12,6 +12,7 @@ from dsv4_mlx.ops.engram import EngramGate
 from dsv4_mlx.ops.few_experts import FewExperts
 from dsv4_mlx.ops.fused_attention import FusedAttention
 from dsv4_mlx.ops.hyper_mix import HyperMix
+from dsv4_mlx.ops.hyper_router import HyperMixAndRouter
 from dsv4_mlx.ops.index_queries import IndexQueries
 from dsv4_mlx.ops.index_scores import IndexScores, QueriesAndScores
 from dsv4_mlx.ops.matmul import Dequantize, MatMul
@@ -170,8 +171,8 @@ FUSED_OPS = {
         Route(20, 2, True, 1.5, few=True),
         FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 128, 2, 0.0, tokens=1),
     ): ROUNDING[F32],
-    HyperMix(BF16, F16, 4, 2176, 20, EPS, EPS, experts=20, router_dtype=F16): ROUNDING[BF16],
-    HyperMix(F32, F32, 4, 384, 20, EPS, EPS, True, True, 7, BF16): ROUNDING[F32],
+    HyperMixAndRouter(HyperMix(BF16, F16, 4, 2176, 20, EPS, EPS), 20, F16): ROUNDING[BF16],
+    HyperMixAndRouter(HyperMix(F32, F32, 4, 384, 20, EPS, EPS, True, True), 7, BF16): ROUNDING[F32],
 }
 ALL = CACHE_OPS | TUNED | CHOICE_OPS | FUSED_OPS
 ALL |= {op: ROUNDING[op.dtype] for op in MATRIX_OPS}

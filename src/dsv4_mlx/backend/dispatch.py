@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import Error, FallbackWarning
 from . import checks, targets
-from .op import Op
+from .op import Fusion, Op
 from .targets import Target
 from .tuning import CUDA, Tuning
 
@@ -21,7 +21,7 @@ class Backend:
         self.target = target
         self.strict = strict
         self.fallbacks: dict[Op, str] = {}
-        """The variants that ran on their references though there is a target, and why."""
+        """The variants whose kernels did not run though there is a target, and why."""
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Backend:
     def run(self, op: Op, *args: Any) -> Any:
         if self.target is not None and self._usable(self.target, op):
             return op.kernel(self.target, *args)
-        return op.reference(*args)
+        return op.apart(self.run, *args) if isinstance(op, Fusion) else op.reference(*args)
 
     def without_kernels(self) -> Backend:
         """A backend that does the same on the reference ops."""
@@ -56,14 +56,15 @@ class Backend:
         if (fault := checks.fault_of(target, op)) is None:
             return True
         problem = f"The {self.name} kernel for {type(op).__name__} {fault}"
+        instead = "as separate launches" if isinstance(op, Fusion) else "in plain MLX"
         if self.strict:
             raise Error(
-                f"{problem}\nVariant: {op}\nUse backend='auto' to run that op in plain MLX, "
+                f"{problem}\nVariant: {op}\nUse backend='auto' to run that op {instead}, "
                 "and please report the output of `dsv4 doctor`."
             )
         if not any(type(other) is type(op) for other in self.fallbacks):
             warnings.warn(
-                f"{problem}\nThat op runs in plain MLX instead, which is right but slower. "
+                f"{problem}\nThat op runs {instead} instead, which is right but slower. "
                 "Please report the output of `dsv4 doctor`.",
                 FallbackWarning,
                 stacklevel=2,

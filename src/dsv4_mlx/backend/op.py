@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -71,3 +72,18 @@ class Op(ABC):
         """The kernel's error on an example. Raises what the compiler or the GPU raises."""
         args = self.example(size)
         return self.error(self.kernel(target, *args), self.reference(*args))
+
+
+Run = Callable[..., Any]
+"""Takes an op and its arguments, as `Backend.run` does."""
+
+
+class Fusion(Op):
+    """Several ops in fewer launches. If its kernel fails its check, they run one by one."""
+
+    @abstractmethod
+    def apart(self, run: Run, *args: Any) -> Any:
+        """The result, from running each of the ops."""
+
+    def reference(self, *args: Any) -> Any:
+        return self.apart(lambda op, *its: op.reference(*its), *args)

@@ -51,20 +51,18 @@ class LayerCache(BaseLayerCache):
         self.marked: dict[tuple[Mark, str], mx.array] = {}
         """During a pass, what each ring held at each of the step's marks, for the snapshots."""
 
-    def slide(
-        self, step: Step, rope: Rope, kv: mx.array, norm: mx.array, **waiting: Sequence[mx.array]
-    ) -> KVView:
-        """Put this chunk's KV rows in the window, and return the window as its queries see it.
-
-        In a step that completes no group, `waiting` holds each compressor's values and gates, by
-        the name of its buffer. The same launch stores them, and `compress` need not be called.
-        """
-        return self._slide(step, rope, self._sliding(kv, norm, waiting))
+    def slide(self, step: Step, rope: Rope, kv: mx.array, norm: mx.array) -> KVView:
+        """Put this chunk's KV rows in the window, and return the window as its queries see it."""
+        return self._slide(step, rope, self._sliding(kv, norm, {}))
 
     def slide_for_attention(
         self, step: Step, rope: Rope, kv: mx.array, norm: mx.array, **waiting: Sequence[mx.array]
     ) -> KVView | Sliding:
-        """As `slide`, but it may leave the work to the launch of `attend`, which must follow."""
+        """As `slide`, but it may leave the work to the launch of `attend`, which must follow.
+
+        In a step that completes no group, `waiting` holds each compressor's values and gates, by
+        the name of its buffer. The same launch stores them, and `compress` need not be called.
+        """
         sliding = self._sliding(kv, norm, waiting)
         later = self.fuses and step.fuses(step.backend.tuning.fused_window)
         return sliding if later else self._slide(step, rope, sliding)

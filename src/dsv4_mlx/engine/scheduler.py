@@ -50,6 +50,8 @@ class Scheduler:
         """All of them, oldest first."""
         self._reading: dict[Generation, int] = {}
         """Those still on their prompts, each with the tokens that its next slice should have."""
+        self._too_long = CHUNK
+        """The shortest slice that has taken too long since a generation was last added."""
         self._slices = 0
         self._stalled = self._decode_until = 0.0
 
@@ -71,7 +73,7 @@ class Scheduler:
         except Exception as error:
             return generation.fail(error)
         self._held.append(generation)
-        self._reading[generation] = 2 * _LEAST_SLICE
+        self._reading[generation], self._too_long = 2 * _LEAST_SLICE, CHUNK
 
     def cancel(self, generation: Generation) -> None:
         """End it where it stands. What it has read is kept."""
@@ -144,9 +146,11 @@ class Scheduler:
         seconds = time.perf_counter() - started
         if count >= planned or seconds > SLICE_SECONDS:
             fitting = min(int(count * SLICE_SECONDS / seconds), 4 * count, CHUNK)
-            if seconds < SLICE_SECONDS:
+            if seconds > SLICE_SECONDS:
+                self._too_long = min(self._too_long, count)
+            elif count + _LEAST_SLICE < self._too_long:
                 # Much of a short slice's time is fixed, so a longer one may fit all the same.
-                fitting = max(fitting, min(count + _LEAST_SLICE, CHUNK))
+                fitting = max(fitting, count + _LEAST_SLICE)
             self._reading[generation] = max(fitting // _LEAST_SLICE, 1) * _LEAST_SLICE
         for other in followers:
             if other.sequence.length < sequence.length:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,6 +11,7 @@ from ..backend import Backend
 from ..cache import Step
 from ..config import Config
 from ..ops.hyper_mix import HyperMix, Streams
+from ..ops.hyper_router import HyperMixAndRouter
 from ..ops.rope import rms
 from .linear import Norm
 
@@ -62,8 +62,8 @@ def mix_streams(
     op = HyperMix(dtype, weights[0].dtype, copies, width, *settings, whole)
     if router is None:
         return backend.run(op, streams, *weights, norm.weight)
-    op = replace(op, experts=len(router), router_dtype=router.dtype)
-    return backend.run(op, streams, *weights, norm.weight, router)
+    fused = HyperMixAndRouter(op, len(router), router.dtype)
+    return backend.run(fused, router, streams, *weights, norm.weight)
 
 
 def hook_mix(step: Step, sublayer: str, mix: mx.array) -> mx.array:

@@ -17,7 +17,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import Op, Size, Target
+from ..backend import Size, Target
+from ..backend.op import Fusion, Run
 from ..backend.targets import THREADGROUP_BYTES
 from ..formats.matrix import Matrix
 from .attend import Attend, KVView
@@ -27,28 +28,20 @@ from .window import WindowRows
 
 
 @dataclass(frozen=True)
-class FusedAttention(Op):
+class FusedAttention(Fusion):
     attend: Attend
     window: WindowRows | None
     output: MatVec | None
 
-    def reference(
-        self,
-        q: mx.array,
-        cos_sin: mx.array,
-        sinks: mx.array,
-        view: KVView,
-        cursor: mx.array,
-        sliding: Sequence[Any],
-        wo_a: Sequence[Matrix],
-    ) -> list[mx.array]:
+    def apart(self, run: Run, *args: Any) -> list[mx.array]:
+        q, cos_sin, sinks, view, cursor, sliding, wo_a = args
         rings: list[mx.array] = []
         if self.window:
             kv, norm, *others = sliding
-            new_kv, *rings = self.window.reference(kv, norm, cos_sin, view.ring, cursor, *others)
+            new_kv, *rings = run(self.window, kv, norm, cos_sin, view.ring, cursor, *others)
             view = view._replace(new_kv=new_kv)
-        heads = self.attend.reference(q, cos_sin, sinks, view, cursor)
-        return [self.output.reference(heads, wo_a, None)[0] if self.output else heads, *rings]
+        heads = run(self.attend, q, cos_sin, sinks, view, cursor)
+        return [run(self.output, heads, wo_a, None)[0] if self.output else heads, *rings]
 
     def kernel(
         self,

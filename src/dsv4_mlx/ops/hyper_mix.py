@@ -11,9 +11,6 @@ the sublayer's output over them, and `comb` mixes them. Sinkhorn makes `comb` do
     ->       the updated streams, the normalised input [batch, tokens, width], and `post` and
              `comb` as the next `Streams.mix` (none for the head)
 
-With `experts`, there is one token and one more argument, the router's weight [experts, width]. The
-router's float32 logits [1, 1, experts] are then one more result.
-
 V4 uses `pre` at once. V4.1 is `lagged`: it uses the previous sublayer's `pre`, which travels as one
 more row of the mix.
 
@@ -31,11 +28,11 @@ import mlx.core as mx
 from ..backend import Op, Size, Target
 from ..formats.draw import Draw
 from ..formats.matrix import KERNEL_TYPES
+from .joined import ALONE, Joined
 from .rope import rms
 from .small_inputs import in_device_space
 
 _COLUMNS = 128
-_ROUTER_ROWS = 8
 
 
 class Streams(NamedTuple):
@@ -90,21 +87,13 @@ class HyperMix(Op):
     lagged: bool = False
     whole: bool = False
     """Whether it is one launch and not two, at the price of reading `fn` on only two cores."""
-    experts: int = 0
-    router_dtype: mx.Dtype | None = None
 
     @property
     def outputs(self) -> int:
         return self.copies * (self.copies + 2) if self.rounds else self.copies
 
     def reference(
-        self,
-        streams: Streams,
-        fn: mx.array,
-        base: mx.array,
-        scale: mx.array,
-        norm: mx.array,
-        *router: mx.array,
+        self, streams: Streams, fn: mx.array, base: mx.array, scale: mx.array, norm: mx.array
     ) -> tuple[mx.array, ...]:
         n, values = self.copies, streams.written()
         logits = rms(values.flatten(2), None, self.norm_eps) @ fn.astype(mx.float32).T
@@ -122,7 +111,6 @@ class HyperMix(Op):
             values,
             x,
             mx.concatenate([post[:, :, None], comb, *[pre[:, :, None]] * self.lagged], 2),
-            *(x.astype(mx.float32) @ weight.astype(mx.float32).T for weight in router),
         )
 
     def kernel(
@@ -133,8 +121,10 @@ class HyperMix(Op):
         base: mx.array,
         scale: mx.array,
         norm: mx.array,
-        *router: mx.array,
+        router: Joined = ALONE,
+        routing_groups: int = 0,
     ) -> tuple[mx.array, ...]:
+        """A `router` is joined to the launch that makes the input, with so many threadgroups."""
         batch, tokens, _, width = streams.values.shape
         sizes: dict[str, Any] = {"T": self.dtype, "WIDTH": width, "OUTPUTS": self.outputs}
         sizes |= {"BLEND": 24 if self.lagged else 20, "ROUNDS": self.rounds}
@@ -145,19 +135,15 @@ class HyperMix(Op):
             "KEEP(at, value)": "blend[at] = value" if self.rounds else "",
             "EARLIER(at)": "earlier[at]" if self.lagged else "0.0f",
         }
-        launch = partial(target.launch, template=sizes, defines=defines)
+        launch = partial(target.launch, template=sizes, defines={**defines, **router.defines})
         to_write = {"values": streams.values, "update": streams.update, "earlier": streams.mix}
-        to_read = {"base": base, "scale": scale, "norm": norm}
+        to_read = {"base": base, "scale": scale, "norm": norm, **router.inputs}
         written: dict[str, Any] = {"written": (streams.values.shape, self.dtype)}
         read: dict[str, Any] = {"x": ((batch, tokens, width), self.dtype)}
         if self.rounds:
             read["blend"] = (streams.mix.shape, mx.float32)
-        groups, writing = (batch * tokens, len(read), 1), dict(defines)
-        if self.router_dtype is not None:
-            to_read["router"], read["logits"] = router[0], ((1, 1, self.experts), mx.float32)
-            defines |= {"ROUTER": KERNEL_TYPES[self.router_dtype], "EXPERTS": str(self.experts)}
-            defines["ROUTER_ROWS"] = str(_ROUTER_ROWS)
-            groups = (1, 2 + -(-self.experts // _ROUTER_ROWS), 1)
+        groups = (batch * tokens, len(read) + routing_groups, 1)
+        read |= router.outputs
         if self.whole:
             # At most 512 threads, each with the same number of 8-value chunks.
             simds = -(-width // (256 * -(-width // 4096)))
@@ -171,7 +157,7 @@ class HyperMix(Op):
             groups=(-(-batch * tokens // sharing), slices, 1),
             simds=8,
             template=sizes | {"TOKENS": sharing},
-            defines=writing,
+            defines=defines,
         )
         to_read |= {"values": values, "partials": in_device_space(partials)}
         to_read |= {"earlier": streams.mix} if self.lagged else {}
@@ -183,8 +169,7 @@ class HyperMix(Op):
         return None if fits else f"hc_mult must be 4 and hidden_size a multiple of {_COLUMNS}"
 
     def example(self, size: Size) -> tuple[Any, ...]:
-        draw, n = Draw(), self.copies
-        shape = (1, 1) if self.experts else (size.batch, size.tokens)
+        draw, shape, n = Draw(), (size.batch, size.tokens), self.copies
         streams = Streams(
             draw.normal(*shape, n, self.width, dtype=self.dtype),
             draw.normal(*shape, self.width, dtype=self.dtype),
@@ -193,7 +178,4 @@ class HyperMix(Op):
         columns = n * self.width
         fn = draw.normal(self.outputs, columns, dtype=self.fn_dtype, std=columns**-0.5)
         scale = draw.gains(3 if self.rounds else 1)
-        args = streams, fn, draw.normal(self.outputs), scale, draw.gains(self.width)
-        if self.router_dtype is None:
-            return args
-        return *args, draw.normal(self.experts, self.width, dtype=self.router_dtype)
+        return streams, fn, draw.normal(self.outputs), scale, draw.gains(self.width)

@@ -16,6 +16,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.op import Fusion, Run
 from ..backend.targets import THREADGROUP_BYTES
 from ..formats.draw import Draw
 from ..formats.rows import RowFormat
@@ -148,7 +149,7 @@ class IndexScores(Op):
 
 
 @dataclass(frozen=True)
-class QueriesAndScores(Op):
+class QueriesAndScores(Fusion):
     """`IndexQueries` and `IndexScores` for one token, in one launch and with the same bits.
 
     It takes `cos_sin` before the arguments of `IndexScores`, whose q is not yet rotated.
@@ -156,9 +157,10 @@ class QueriesAndScores(Op):
 
     scores: IndexScores
 
-    def reference(self, cos_sin: mx.array, q: mx.array, *rest: Any) -> mx.array:
+    def apart(self, run: Run, *args: Any) -> mx.array:
+        cos_sin, q, *rest = args
         queries = IndexQueries(self.scores.keys, self.scores.heads)
-        return self.scores.reference(queries.reference(q, cos_sin), *rest)
+        return run(self.scores, run(queries, q, cos_sin), *rest)
 
     def kernel(self, target: Target, *args: Any) -> mx.array:
         *arrays, count = args

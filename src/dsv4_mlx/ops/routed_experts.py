@@ -11,7 +11,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import Op, Size, Target
+from ..backend import Size, Target
+from ..backend.op import Fusion, Run
 from ..formats.draw import Draw
 from . import stacks
 from .few_experts import FewExperts
@@ -19,13 +20,13 @@ from .route import Route
 
 
 @dataclass(frozen=True)
-class RoutedExperts(Op):
+class RoutedExperts(Fusion):
     route: Route
     experts: FewExperts
 
-    def reference(self, *args: Any) -> mx.array:
+    def apart(self, run: Run, *args: Any) -> mx.array:
         *routing, x, routed, shared = args
-        return self.experts.reference(x, *self.route.reference(*routing), routed, shared)
+        return run(self.experts, x, *run(self.route, *routing), routed, shared)
 
     def kernel(self, target: Target, *args: Any) -> mx.array:
         *routing, x, routed, shared = args

@@ -60,9 +60,9 @@ class Runner:
         cache = model.make_cache() if cache is None else cache
         self._check(model, cache, tokens.shape[0])
         size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
-        verifying = tokens.shape[1] == 2 * DECODE_TOKENS and cache[0].offset
-        if verifying and self._compiles(backend, tokens[:, :DECODE_TOKENS], hooks):
-            # The longest pass that verifies drafts. Two compiled steps take a third of its time.
+        two_steps = tokens.shape[1] == 2 * DECODE_TOKENS and cache[0].offset
+        if two_steps and self._compiles(backend, tokens[:, :DECODE_TOKENS], hooks):
+            # So long is a pass with the most drafts. Two compiled steps take a third of its time.
             size = DECODE_TOKENS
         if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
             self._drop_if_edited(model)
@@ -146,7 +146,8 @@ class Runner:
         decoding = (
             tokens.shape[1] <= DECODE_TOKENS and tokens.size <= backend.tuning.compiled_tokens
         )
-        return decoding and backend.compiles and not hooks.eager
+        # Under the caller's own mx.compile, the weights may be tracers and not constants.
+        return decoding and backend.compiles and not (hooks.eager or gradients.in_transformation())
 
     def _eager(
         self, model: Runnable, step: Step, cache: list[LayerCache], histories: Sequence[History]
