@@ -60,6 +60,14 @@ class PrefixCache:
         `running` is one more to choose from: that of a reply which is still under way.
         """
         self._follow_model()
+        return self._closest(tokens, running)
+
+    def exchange(self, sequence: CachedSequence, tokens: np.ndarray) -> CachedSequence:
+        """`insert`, then `fetch`. It spares a look at the model, which takes milliseconds."""
+        self.insert(sequence)
+        return self._closest(tokens, None)
+
+    def _closest(self, tokens: np.ndarray, running: CachedSequence | None) -> CachedSequence:
         salt = self._model.hooks.salt
         source, reach = self._memory.best(tokens, salt)
         if running and running.epoch is self._epoch:

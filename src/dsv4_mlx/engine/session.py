@@ -234,9 +234,8 @@ class Session:
     def _run(
         self, generation: Generation, progress: Progress | None
     ) -> Generator[Piece, None, None]:
-        self._prefixes.insert(self._sequence)
         self._replying = None
-        sequence = self._sequence = self._prefixes.fetch(generation.prefix)
+        sequence = self._sequence = self._prefixes.exchange(self._sequence, generation.prefix)
         generation.start_from(sequence)
         self.stats, self.logprobs = generation.stats, []
         try:
