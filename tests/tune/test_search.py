@@ -101,12 +101,24 @@ def test_a_choice_that_pays_only_after_a_later_one_is_found():
     assert [trial.outcome for trial in trials] == ["no gain", "kept", "kept", "no gain"]
 
 
+def test_gains_that_are_too_small_alone_are_kept_together():
+    small = {"fused_window": True, "fused_merge": True, "fused_hyper_tokens": 8}
+
+    def cost(table, _):
+        gains = sum(getattr(table, field) == value for field, value in small.items())
+        return 0.1 * 0.992**gains * (1.008 if table.index_tiles == 2 else 1)
+
+    search, trials = tuned(MadeUpRig(cost))
+    assert search.best == replace(METAL, **small)
+    assert [set(trial.changes) for trial in trials if trial.outcome == "kept"] == [set(small)]
+
+
 def test_what_is_wrong_or_changes_no_launch_is_never_timed():
     rig = MadeUpRig(like_cuda, wrong=[("index_tiles", 2)], unused=["mlx_matmuls"])
     _, trials = tuned(rig)
     assert all(table.index_tiles == 1 and table.mlx_matmuls for table in rig.timed)
-    assert [(t.field, t.fault) for t in trials if t.outcome == "failed"] == [
-        ("index_tiles", "disagrees")
+    assert [(t.changes, t.fault) for t in trials if t.outcome == "failed"] == [
+        ({"index_tiles": (1, 2)}, "disagrees")
     ]
 
 

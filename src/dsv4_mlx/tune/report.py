@@ -35,7 +35,7 @@ def lines(
 
 
 def line_of(trial: Trial) -> str:
-    change = f"{trial.field} {_spell(trial.before)} -> {_spell(trial.value)}"
+    change = ", ".join(f"{f} {_spell(a)} -> {_spell(b)}" for f, (a, b) in trial.changes.items())
     gains = (f"{w.name} {math.expm1(gain):+.1%}" for w, gain in trial.gains.items())
     # A compiler's message goes on to name files.
     fault = re.sub(r"\S*/\S+", "...", trial.fault.strip().partition("\n")[0])[:200]

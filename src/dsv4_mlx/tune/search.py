@@ -32,9 +32,8 @@ class OutOfTime(Exception):
 
 
 class Trial(NamedTuple):
-    field: str
-    before: Any
-    value: Any
+    changes: Mapping[str, tuple[Any, Any]]
+    """Each field's value before, and the one tried."""
     outcome: Literal["kept", "no gain", "failed"]
     gains: Mapping[Workload, float] = {}
     """The log of how many times faster it was, on the workloads whose launches it changes."""
@@ -64,12 +63,15 @@ class Search:
         choices = [(field, value) for field, values in candidates.items() for value in values]
         try:
             while not self.finished:
-                began_with = self.best
+                began_with, unproven = self.best, []
                 with bar("Tuning", len(choices), " choices") as progress:
                     for field, value in choices:
-                        if trial := self._try(field, value):
+                        if trial := self._try({field: value}):
                             yield trial
+                            unproven += [trial] * (trial.outcome == "no gain")
                         progress.update()
+                if len(changes := _small_gains(unproven)) > 1 and (trial := self._try(changes)):
+                    yield trial
                 self.finished = self.best is began_with
         except OutOfTime:
             return
@@ -87,16 +89,16 @@ class Search:
             found[workload] = medians[0], medians[-1]
         return found
 
-    def _try(self, field: str, value: Any) -> Trial | None:
+    def _try(self, changes: Mapping[str, Any]) -> Trial | None:
         """None if it would launch the same as the best table, or this was compared before."""
-        rig, table, before = self._rig, replace(self.best, **{field: value}), self.best
+        rig, table, before = self._rig, replace(self.best, **changes), self.best
         self._watch_the_time()
         calls = {w: (rig.calls(before, w), rig.calls(table, w)) for w in rig.workloads}
         difference = frozenset((w, call) for w, (a, b) in calls.items() for call in a ^ b)
         if not difference or difference in self._compared:
             return None
         self._compared.add(difference)
-        trial = Trial(field, getattr(before, field), value, "failed")
+        trial = Trial({f: (getattr(before, f), value) for f, value in changes.items()}, "failed")
         try:
             for fault in rig.faults(
                 table, before, {c.op for a, b in calls.values() for c in b - a}
@@ -139,6 +141,19 @@ class Search:
     def _watch_the_time(self) -> None:
         if self._rig.clock() >= self._deadline:
             raise OutOfTime
+
+
+def _small_gains(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Each field's best value among those that looked faster, but not beyond the noise.
+
+    A fusion spares one launch in fifteen, so several may be needed for a gain that shows.
+    """
+
+    def gain(trial: Trial) -> float:
+        return statistics.fmean(trial.gains.values(), [each.weight for each in trial.gains])
+
+    promising = sorted((trial for trial in trials if gain(trial) > _LEAST_GAIN / 2), key=gain)
+    return {field: new for trial in promising for field, (_, new) in trial.changes.items()}
 
 
 def _verdict(samples: Mapping[Workload, list[float]]) -> bool | None:
