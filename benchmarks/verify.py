@@ -3,7 +3,7 @@
 A pass reads the last token and its drafts, waits for the picks, and trims every draft away, which
 is the worst case. Plain decoding builds each step while the one before runs, and verifying cannot,
 so the cost is also given against a pass of one token that waits too. The cache holds random rows.
-The targets, for Flash, are 1.25 steps for 2 tokens (MTP) and 2 steps for 6 (DSpark).
+The targets, for Flash, are 2 steps for 8 tokens and 3 steps for 16.
 """
 
 from __future__ import annotations
