@@ -176,9 +176,11 @@ class LayerCache(BaseLayerCache):
     ) -> mx.array | None:
         """The result of `attend` in fewer launches, if anything can be joined to attention."""
         sliding = window if isinstance(window, Sliding) else None
+        if not (sliding or wo_a):
+            return None
         output = groups_matvec(step.backend, queries[0], wo_a) if wo_a else None
         op = FusedAttention(attend, sliding.op if sliding else None, output)
-        if not (sliding or wo_a) or (wo_a and not output) or op.unsupported():
+        if (wo_a and not output) or op.unsupported():
             return None
         ring = self.arrays["window"]
         own = window[:2] if isinstance(window, KVView) else (ring, ring)

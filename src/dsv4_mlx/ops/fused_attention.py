@@ -11,7 +11,6 @@ of attention's parts moves into the product with `wo_a`. Neither changes a bit o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +19,7 @@ import mlx.core as mx
 from ..backend import Size, Target
 from ..backend.op import Fusion, Run
 from ..backend.targets import THREADGROUP_BYTES
-from ..formats.matrix import Matrix
-from .attend import Attend, KVView
+from .attend import Attend
 from .joined import ALONE, Joined
 from .matvec import TILE_ROWS, MatVec
 from .window import WindowRows
@@ -43,17 +41,8 @@ class FusedAttention(Fusion):
         heads = run(self.attend, q, cos_sin, sinks, view, cursor)
         return [run(self.output, heads, wo_a, None)[0] if self.output else heads, *rings]
 
-    def kernel(
-        self,
-        target: Target,
-        q: mx.array,
-        cos_sin: mx.array,
-        sinks: mx.array,
-        view: KVView,
-        cursor: mx.array,
-        sliding: Sequence[Any],
-        wo_a: Sequence[Matrix],
-    ) -> list[mx.array]:
+    def kernel(self, target: Target, *args: Any) -> list[mx.array]:
+        q, cos_sin, sinks, view, cursor, sliding, wo_a = args
         window = ALONE
         if self.window:
             kv, norm, *others = sliding

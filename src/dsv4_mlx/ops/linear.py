@@ -105,10 +105,12 @@ def project(
     ]
     fused = [n for n, plan in enumerate(plans) if plan is Plan.MATVEC]
     done: dict[int, mx.array] = {}
+    weight, eps = norm or (None, None)
     for start in range(0, len(fused), MAX_MATRICES):
         some = fused[start : start + MAX_MATRICES]
-        outputs = _matvec(backend, x, [matrices[n] for n in some], [results[n] for n in some], norm)
-        done.update(zip(some, outputs, strict=True))
+        together = [matrices[n] for n in some]
+        op = _matvec_for(backend, x, together, [results[n] for n in some], eps)
+        done.update(zip(some, backend.run(op, x, together, weight), strict=True))
     if norm and len(fused) < len(matrices):
         x = rms(x, *norm).astype(x.dtype)
     return [
@@ -196,24 +198,13 @@ def _by_slabs(backend: Backend, x: mx.array, stack: Matrix, kind: Kind, ids: mx.
     return mx.concatenate(parts, axis=-1)
 
 
-def _matvec(
-    backend: Backend,
-    x: mx.array,
-    matrices: list[Matrix],
-    results: list[mx.Dtype],
-    norm: Norm | None,
-) -> list[mx.array]:
-    weight, eps = norm or (None, None)
-    return backend.run(_matvec_for(backend, x, matrices, results, eps, 0), x, matrices, weight)
-
-
 def _matvec_for(
     backend: Backend,
     x: mx.array,
     matrices: list[Matrix],
     results: list[mx.Dtype],
     eps: float | None,
-    groups: int,
+    groups: int = 0,
 ) -> MatVec:
     stack, tokens = max(groups, 1), token_bucket(backend.tuning, math.prod(x.shape[:-1]))
     rows, columns = stack * sum(matrix.rows for matrix in matrices), x.shape[-1] // stack

@@ -62,7 +62,7 @@ class Runner:
         size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
         two_steps = tokens.shape[1] == 2 * DECODE_TOKENS and cache[0].offset
         if two_steps and self._compiles(backend, tokens[:, :DECODE_TOKENS], hooks):
-            # So long is a pass with the most drafts. Two compiled steps take a third of its time.
+            # A pass with the most drafts is this long, and is quicker as two compiled steps.
             size = DECODE_TOKENS
         if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
             self._drop_if_edited(model)

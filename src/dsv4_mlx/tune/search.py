@@ -63,14 +63,14 @@ class Search:
         choices = [(field, value) for field, values in candidates.items() for value in values]
         try:
             while not self.finished:
-                began_with, unproven = self.best, []
+                began_with, tried = self.best, []
                 with bar("Tuning", len(choices), " choices") as progress:
                     for field, value in choices:
                         if trial := self._try({field: value}):
                             yield trial
-                            unproven += [trial] * (trial.outcome == "no gain")
+                            tried.append(trial)
                         progress.update()
-                if len(changes := _small_gains(unproven)) > 1 and (trial := self._try(changes)):
+                if len(changes := _small_gains(tried)) > 1 and (trial := self._try(changes)):
                     yield trial
                 self.finished = self.best is began_with
         except OutOfTime:
@@ -152,7 +152,8 @@ def _small_gains(trials: Sequence[Trial]) -> dict[str, Any]:
     def gain(trial: Trial) -> float:
         return statistics.fmean(trial.gains.values(), [each.weight for each in trial.gains])
 
-    promising = sorted((trial for trial in trials if gain(trial) > _LEAST_GAIN / 2), key=gain)
+    unproven = (trial for trial in trials if trial.outcome == "no gain")
+    promising = sorted((trial for trial in unproven if gain(trial) > _LEAST_GAIN / 2), key=gain)
     return {field: new for trial in promising for field, (_, new) in trial.changes.items()}
 
 
