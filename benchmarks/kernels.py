@@ -18,6 +18,7 @@ from mlx.utils import tree_flatten
 from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend, Op, Target
+from dsv4_mlx.backend.op import Fusion
 from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.bench.timing import ceilings
 from dsv4_mlx.formats.draw import Draw
@@ -97,6 +98,19 @@ def _nbytes(*trees: Any) -> int:
 def _cost(op: Op, args: tuple[Any, ...], result: Any) -> tuple[float, float]:
     """Bytes, and the operations of its matrix products."""
     moved: float = _nbytes(args, result)
+    if isinstance(op, Fusion):
+        # What its ops leave unread, such as most experts, it leaves unread too.
+        parts: list[tuple[float, float]] = []
+
+        def run(part: Op, *its: Any) -> Any:
+            out = part.reference(*its)
+            needed, operations = _cost(part, its, out)
+            parts.append((_nbytes(its, out) - needed, operations))
+            return out
+
+        op.apart(run, *args)
+        unread, operations = map(sum, zip(*parts, strict=True))
+        return moved - unread, operations
     if isinstance(op, FewExperts):
         _, chosen, _, routed, _ = args
         return moved - _nbytes(routed) * (1 - chosen.size / len(routed[0].planes[0])), 0
