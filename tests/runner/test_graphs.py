@@ -88,7 +88,7 @@ def test_a_batch_of_mlx_lm_s_default_size_is_compiled(model, traces):
     assert set(traces) == {(32, 1)}
 
 
-@pytest.mark.parametrize("change", ["assign", "multiply", "overwrite"])
+@pytest.mark.parametrize("change", ["assign", "multiply", "overwrite", "copy"])
 def test_a_changed_weight_reaches_the_next_step(model, change):
     norm, cache = model.layers[0].attn_norm, model.make_cache()
     mx.eval(model(PROMPT, cache), model(PROMPT[:, :1], cache))
@@ -96,8 +96,10 @@ def test_a_changed_weight_reaches_the_next_step(model, change):
         norm.weight = -norm.weight
     elif change == "multiply":
         norm.weight *= -1
-    else:
+    elif change == "overwrite":
         norm.weight[:] = 0.5
+    else:
+        norm.weight[:] = model.norm.weight
     cache = model.make_cache()
     model(PROMPT, cache)
     want = model(mx.concatenate([PROMPT, PROMPT[:, :1]], axis=1), model.make_cache())[:, -1:]

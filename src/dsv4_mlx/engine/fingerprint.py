@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
+from ..formats.identity import same_arrays
 from ..models import Model
-from ..runner.weights import same_arrays
 
 _WHOLE = 1 << 16
 """Tensors of up to this many bytes are hashed as they are."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import io
 from collections.abc import Iterable
 from itertools import chain
 from operator import is_
@@ -11,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..formats.identity import same_arrays
 from .protocol import Runnable
 
 
@@ -36,18 +36,3 @@ class WeightWatch:
 
     def _members_of(self, model: Runnable) -> list[Any]:
         return list(chain(model.values(), model.layers, *self._views))
-
-
-def same_arrays(handles: list[mx.array], arrays: list[mx.array]) -> bool:
-    """Whether `arrays` still hold what they held when `copy.copy` took `handles` of them.
-
-    `weight *= 2` keeps the Python object and points it at a new node of MLX's graph. The only
-    place where MLX shows a node's identity is the exported graph, so this counts the nodes there.
-    """
-    return _nodes(handles) == _nodes(handles + arrays)
-
-
-def _nodes(arrays: list[mx.array]) -> int:
-    graph = io.StringIO()
-    mx.export_to_dot(graph, mx.depends(mx.array(0), arrays))
-    return graph.getvalue().count("{")
