@@ -26,6 +26,15 @@ METAL_FUNC Planes planes_of(
   return planes;
 }
 
+// Planes that follow each other in one buffer. A row has so many bytes in the first two.
+METAL_FUNC Planes planes_in(const device uint* buffer, int rows, int weights, int scales) {
+  Planes planes;
+  planes.weight = (const device uchar*)buffer;
+  planes.scales = planes.weight + size_t(rows) * weights;
+  planes.biases = planes.scales + size_t(rows) * scales;
+  return planes;
+}
+
 // Whether the third plane has one float for each row, and not as many bytes as the second.
 template <typename F>
 struct RowScaled {

@@ -121,7 +121,7 @@ def fill_randomly(
             planes = zip(*(slab.planes for slab in slabs[key]), strict=True)
             joined = tuple(mx.concatenate(list(plane)) for plane in planes)
             matrices[key] = Matrix(slabs[key][0].format, joined)
-        slot.fill(matrices[key])
+        matrices[key] = slot.fill(matrices[key])
     if not lazy:
         sizes = {key: sum(plane.nbytes for plane in m.planes) for key, m in matrices.items()}
         instead = "With --share-experts, all its layers use one set of experts."

@@ -88,9 +88,7 @@ def fill(model: Model, entries: list[Entry], checkpoint: Checkpoint) -> None:
     sized.sort(key=lambda pair: -pair[0])
     with byte_bar("Loading", sum(size for size, _ in sized)) as bar:
         for size, entry in sized:
-            matrix = entry.read(read, require_now)
-            mx.eval(matrix.planes)
-            entry.slot.fill(matrix)
+            mx.eval(entry.slot.fill(entry.read(read, require_now)).planes)
             if size >= _LARGE:
                 mx.clear_cache()
             bar.update(size)

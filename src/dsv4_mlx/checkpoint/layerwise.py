@@ -66,9 +66,7 @@ class Layerwise:
     def _loaded(self, *prefixes: str) -> Iterator[None]:
         entries = [entry for entry in self._entries if entry.slot.path.startswith(prefixes)]
         for entry in entries:
-            matrix = entry.read(self._read, require_now)
-            mx.eval(matrix.planes)
-            entry.slot.fill(matrix)
+            mx.eval(entry.slot.fill(entry.read(self._read, require_now)).planes)
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from ..formats.adjacent import can_be_adjacent, make_adjacent
 from ..formats.matrix import Dense, Matrix
 from ..layers.linear import module_for
 from ..models.v41.vision import Projection
@@ -42,9 +43,17 @@ class Slot(NamedTuple):
             return matrix
         return Matrix(Dense(mx.float32), (matrix.dequantize(),))
 
-    def fill(self, matrix: Matrix) -> None:
-        """Put a settled matrix into the model."""
+    def fill(self, matrix: Matrix) -> Matrix:
+        """Put a settled matrix into the model. Returns it as the model holds it, maybe lazy."""
+        # Copying the routed experts too would slow loading, for a fifth of the gain.
+        if (
+            self.path.startswith(("layers.", "mtp."))
+            and not self.routed
+            and can_be_adjacent(matrix)
+        ):
+            matrix = make_adjacent(matrix)
         self.owner[self.key] = module_for(matrix, self.kind) if self.kind else matrix.planes[0]
+        return matrix
 
 
 def slots_of(module: nn.Module, prefix: str = "") -> list[Slot]:

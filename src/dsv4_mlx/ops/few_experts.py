@@ -18,6 +18,7 @@ import mlx.core as mx
 from ..backend import Op, Size, Target
 from ..backend.targets import THREADGROUP_BYTES
 from ..backend.tuning import Tuning
+from ..formats.adjacent import are_adjacent, bind_adjacent, make_adjacent
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from . import stacks
@@ -63,6 +64,8 @@ class FewExperts(Op):
     w3: Formats | None = None
     short: bool = False
     """Whether a variant for any number of tokens gets `chosen` in the `constant` address space."""
+    adjacent: bool = False
+    """Whether each matrix of the shared expert is bound as one buffer."""
 
     @classmethod
     def serving(
@@ -80,7 +83,8 @@ class FewExperts(Op):
         tokens = token_bucket(tuning, count)
         short = tokens == MAX_TOKENS and count * used < DEVICE_FROM
         sizes = (x.shape[-1], shared[0].rows, used)
-        return cls(w1, w2, x.dtype, *sizes, limit, tokens, None if w3 == w1 else w3, short)
+        other = None if w3 == w1 else w3
+        return cls(w1, w2, x.dtype, *sizes, limit, tokens, other, short, are_adjacent(shared))
 
     def reference(
         self,
@@ -122,7 +126,7 @@ class FewExperts(Op):
     ) -> list[mx.array]:
         """`[tokens, used + 1, inner]`, and any outputs of `choice`, which says what experts run."""
         tokens = x.size // self.width
-        inputs, defines, table = _bind(stacks.for_binding(routed[:2]), shared[:2])
+        inputs, defines, table = self._bind(routed[:2], shared[:2], "INNER")
         any_count = self.tokens == MAX_TOKENS
         count = "int(threadgroups_per_grid.y - 1) / USED" if any_count else "TOKENS"
         defines |= {"COUNT": count, "LIMIT": self.limit or "INFINITY"}
@@ -147,7 +151,7 @@ class FewExperts(Op):
         shared: Sequence[Matrix],
         shape: tuple[int, ...],
     ) -> mx.array:
-        inputs, defines, table = _bind(stacks.for_binding(routed[2:]), shared[2:])
+        inputs, defines, table = self._bind(routed[2:], shared[2:], "WIDTH")
         count = "x_shape[0]" if self.tokens == MAX_TOKENS else "TOKENS"
         sizes, dots, resident = self._common(target.tuning)
         return target.launch(
@@ -160,6 +164,25 @@ class FewExperts(Op):
             defines=defines | {"DOTS": dots, "COUNT": count},
             resident=min(-(-self.width // (TILE_ROWS * target.tuning.cores)), resident),
         )[0]
+
+    def _bind(
+        self, routed: Sequence[Matrix], shared: Sequence[Matrix], rows: str
+    ) -> tuple[dict[str, mx.array], dict[str, str | float], int]:
+        """Kernel inputs, the macros that name each matrix, and the largest codebook's size."""
+        named = [
+            (kind, n, matrix)
+            for kind, matrices in (("ROUTED", stacks.for_binding(routed)), ("SHARED", shared))
+            for n, matrix in enumerate(matrices)
+        ]
+        inputs, books, table = bind_codebooks(*(matrix.format for *_, matrix in named))
+        defines: dict[str, str | float] = {}
+        for (kind, n, matrix), book in zip(named, books, strict=True):
+            name, adjacent = f"{kind.lower()}{n}", self.adjacent and kind == "SHARED"
+            planes, bound = bind_adjacent(matrix, name, rows) if adjacent else matrix.bind(name)
+            defines |= {f"{kind}_{n}": matrix.format.kernel_type, f"{kind}_CODEBOOK_{n}": book}
+            defines[f"{kind}_PLANES_{n}"] = bound
+            inputs |= planes
+        return inputs, defines, table
 
     def _common(self, tuning: Tuning) -> tuple[dict[str, Any], str, int]:
         """Both kernels' template arguments, their kind of dot product, and groups on a core."""
@@ -197,24 +220,8 @@ class FewExperts(Op):
             ]
             for kind, stack in enumerate([(experts,), ()])
         )
+        if self.adjacent:
+            shared = list(map(make_adjacent, shared))
         x = draw.normal(tokens, self.width, dtype=self.dtype, std=5)
         chosen = draw.integers(0, experts, tokens, self.used)
         return x, chosen, draw.normal(tokens, self.used), routed, shared
-
-
-def _bind(
-    routed: Sequence[Matrix], shared: Sequence[Matrix]
-) -> tuple[dict[str, mx.array], dict[str, str | float], int]:
-    """Kernel inputs, the macros that name each matrix, and the largest codebook's size."""
-    named = [
-        (kind, n, matrix)
-        for kind, matrices in (("ROUTED", routed), ("SHARED", shared))
-        for n, matrix in enumerate(matrices)
-    ]
-    inputs, books, table = bind_codebooks(*(matrix.format for *_, matrix in named))
-    defines: dict[str, str | float] = {}
-    for (kind, n, matrix), book in zip(named, books, strict=True):
-        planes, defines[f"{kind}_PLANES_{n}"] = matrix.bind(f"{kind.lower()}{n}")
-        defines |= {f"{kind}_{n}": matrix.format.kernel_type, f"{kind}_CODEBOOK_{n}": book}
-        inputs |= planes
-    return inputs, defines, table

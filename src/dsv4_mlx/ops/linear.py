@@ -9,6 +9,7 @@ from enum import Enum, auto
 import mlx.core as mx
 
 from ..backend import Backend
+from ..formats.adjacent import are_adjacent
 from ..formats.matrix import Dense, Matrix
 from .by_expert import FEWEST, ByExpert, Pairs
 from .matmul import Dequantize, MatMul, tile_size
@@ -209,8 +210,8 @@ def _matvec_for(
     stack, tokens = max(groups, 1), token_bucket(backend.tuning, math.prod(x.shape[:-1]))
     rows, columns = stack * sum(matrix.rows for matrix in matrices), x.shape[-1] // stack
     block = rows_per_threadgroup(backend.tuning, tokens, rows, columns)
-    formats = tuple(matrix.format for matrix in matrices)
-    return MatVec(formats, tuple(results), x.dtype, columns, tokens, groups, eps, block)
+    formats, adjacent = tuple(matrix.format for matrix in matrices), are_adjacent(matrices)
+    return MatVec(formats, tuple(results), x.dtype, columns, tokens, groups, eps, block, adjacent)
 
 
 def _matmul(

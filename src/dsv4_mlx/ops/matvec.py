@@ -19,6 +19,7 @@ import mlx.core as mx
 from ..backend import Op, Size, Target
 from ..backend.targets import SIMD
 from ..backend.tuning import Tuning
+from ..formats.adjacent import bind_adjacent, make_adjacent
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from .joined import ALONE, Joined
@@ -101,6 +102,8 @@ class MatVec(Op):
     norm_eps: float | None = None
     block: int = TILE_ROWS
     """From `rows_per_threadgroup`."""
+    adjacent: bool = False
+    """Whether each matrix is bound as one buffer; see `formats/adjacent.py`."""
 
     def reference(
         self, x: mx.array, matrices: Sequence[Matrix], norm: mx.array | None
@@ -131,14 +134,17 @@ class MatVec(Op):
         rows = [f"m{n}w_shape[{int(self.groups > 0)}]" for n in range(len(matrices))]
         count = str(self.tokens)
         # Shapes cost the host less than an array does, but each takes a buffer.
-        buffers = len(inputs) + sum(len(matrix.planes) + 2 for matrix in matrices)
+        buffers = len(inputs) + sum(3 if self.adjacent else len(m.planes) + 2 for m in matrices)
         if self.tokens == MAX_TOKENS or buffers > MAX_BUFFERS:
             inputs["counts"] = _counts(math.prod(leading), *(matrix.rows for matrix in matrices))
             rows = [f"counts[{n + 1}]" for n in range(len(matrices))]
             count = "counts[0]" if self.tokens == MAX_TOKENS else count
         entries, outputs = [], {}
         for n, (matrix, result) in enumerate(zip(matrices, self.results, strict=True)):
-            planes, expression = matrix.bind(f"m{n}")
+            if self.adjacent:
+                planes, expression = bind_adjacent(matrix, f"m{n}", f"STACK * {rows[n]}")
+            else:
+                planes, expression = matrix.bind(f"m{n}")
             inputs |= planes
             outputs[f"out{n}"] = ((*leading, stack * matrix.rows), result)
             decoder = formats.index(matrix.format)
@@ -193,6 +199,8 @@ class MatVec(Op):
             random_matrix(format, draw, *stack, size.rows + 8 * n, self.columns)
             for n, format in enumerate(self.formats)
         ]
+        if self.adjacent:
+            matrices = list(map(make_adjacent, matrices))
         tokens = example_tokens(self.tokens, size)
         x = draw.normal(tokens, max(self.groups, 1) * self.columns, dtype=self.dtype)
         return x, matrices, None if self.norm_eps is None else draw.gains(self.columns)
