@@ -23,6 +23,8 @@ from dsv4_mlx.backend.tuning import TABLES
 from dsv4_mlx.bench.launch_log import Kernel, LaunchLog
 from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
 from dsv4_mlx.config.presets import PRESETS
+from dsv4_mlx.formats.blocks import UNMOVED
+from dsv4_mlx.layers.linear import BlockLinear
 
 NVCC = ["nvcc", "-arch=sm_90", "-std=c++17", "-cubin", "-maxrregcount=128", "--resource-usage"]
 CACHE = Path(tempfile.gettempdir(), "dsv4-mlx-registers")
@@ -88,10 +90,15 @@ def usage(source: str) -> tuple[int, int, int]:
     return registers, spilled, stack
 
 
-def kernels_of(table: str, shapes: str, layout: str, experts: str | None) -> dict[Kernel, Op]:
+def kernels_of(
+    table: str, shapes: str, layout: str, experts: str | None, streamed: bool
+) -> dict[Kernel, Op]:
     model = random_model(
         shapes, layout, experts=experts, share_experts=True, dtype=mx.bfloat16, lazy=True
     )
+    for path, module in model.named_modules():
+        if streamed and ".ffn.experts." in path and isinstance(module, BlockLinear):
+            module.format = UNMOVED.get(module.format, module.format)
     backend, found = LaunchLog("cuda", TABLES[table]), {}
     for tokens, context in PASSES:
         backend.read(model, 1, tokens, context)
@@ -107,6 +114,7 @@ def main() -> int:
     parser.add_argument(
         "--experts", choices=list(EXPERT_FORMATS), action="append", help="their type"
     )
+    parser.add_argument("--streamed", action="store_true", help="experts in the file's layout")
     parser.add_argument("--kernel", default="", help="only those whose name matches this regex")
     args = parser.parse_args()
     if shutil.which("nvcc") is None:
@@ -115,7 +123,9 @@ def main() -> int:
     variants: dict[str, tuple[str, Op]] = {}
     for shapes in args.shapes or ["flash"]:
         for layout, experts in product(args.layout or ["q2"], args.experts or [None]):
-            for kernel, op in kernels_of(args.table, shapes, layout, experts).items():
+            for kernel, op in kernels_of(
+                args.table, shapes, layout, experts, args.streamed
+            ).items():
                 name = kernel.name.removeprefix("dsv4_").rpartition("_")[0]
                 if re.search(args.kernel, name):
                     variants[source_of(kernel)] = name, op

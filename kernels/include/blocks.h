@@ -51,6 +51,29 @@ struct Q2_K {
   }
 };
 
+// Whole blocks, as in the file, for a streamed model. They are aligned to only four bytes.
+struct UnmovedQ2_K {
+  enum { WEIGHT_BITS = 84, SCALE_BITS = 0, CODEBOOK_WORDS = 0 };
+  enum { CODED = 1, JOINS = 0 };
+  typedef Q2_K::Span Span;
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    const device uint* block = (const device uint*)row.weight + 21 * (s >> 3);
+    Span span;
+    UNROLL for (int i = 0; i < 8; ++i) span.words[i] = block[4 + 2 * (s & 4) + i];
+    span.steps = ((const device ushort*)block)[s & 7];
+    span.scales = block[20];
+    span.shift = 2 * (s & 3);
+    return span;
+  }
+
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(
+      const thread Span& span, int j, const threadgroup uint4* table) {
+    return Q2_K::decode<T>(span, j, table);
+  }
+};
+
 // Q4_K, and Q5_K, which adds a fifth bit to each code. `steps`, here and in the other formats, are
 // the small integer scales of a block's sub-blocks.
 template <int BITS>

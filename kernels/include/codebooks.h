@@ -47,6 +47,29 @@ struct IQ2_XXS {
   }
 };
 
+// Whole blocks, as in the file, for a streamed model. They are aligned to only two bytes.
+struct UnmovedIQ2_XXS {
+  enum { WEIGHT_BITS = 66, SCALE_BITS = 0, CODEBOOK_WORDS = IQ2_XXS::CODEBOOK_WORDS };
+  enum { CODED = 1, JOINS = 0 };
+  typedef IQ2_XXS::Span Span;
+
+  static METAL_FUNC Span fetch(Planes row, int s) {
+    const device ushort* block = (const device ushort*)row.weight + 33 * (s >> 3);
+    const device ushort* halves = block + 1 + 4 * (s & 7);
+    Span span;
+    span.codes.x = uint(halves[0]) | (uint(halves[1]) << 16);
+    span.codes.y = uint(halves[2]) | (uint(halves[3]) << 16);
+    span.scale = block[0];
+    return span;
+  }
+
+  template <typename T>
+  static METAL_FUNC Eight<T> decode(
+      const thread Span& span, int j, const threadgroup uint4* table) {
+    return IQ2_XXS::decode<T>(span, j, table);
+  }
+};
+
 struct IQ2_XS {
   enum { WEIGHT_BITS = 72, SCALE_BITS = 2, CODEBOOK_WORDS = 1024 + 256 };
   enum { CODED = 1, JOINS = 1 };

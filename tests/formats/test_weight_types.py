@@ -10,9 +10,9 @@ from checkpoints import gguf_files
 from op_cases import BF16, Q8
 
 import dsv4_mlx
-from dsv4_mlx.formats.blocks import GGUF_FORMATS
+from dsv4_mlx.formats.blocks import GGUF_FORMATS, UNMOVED
 from dsv4_mlx.formats.draw import Draw
-from dsv4_mlx.formats.matrix import Nvfp4, random_matrix
+from dsv4_mlx.formats.matrix import Matrix, Nvfp4, random_matrix
 from dsv4_mlx.ops.few_experts import FewExperts
 from dsv4_mlx.ops.matmul import MatMul
 
@@ -77,6 +77,24 @@ def test_each_type_in_bfloat16(name, target):
     experts = FewExperts((format, Q8), (format, format), BF16, 2048, 256, 2, 10.0, tokens=1)
     for op in (experts, MatMul(format, BF16, BF16, 768, stacked=True, tile=32)):
         assert op.check(target) <= op.tolerance
+
+
+@pytest.mark.parametrize("columns", [256, 512])
+@pytest.mark.parametrize("format", UNMOVED, ids=lambda format: format.label)
+def test_blocks_in_the_file_s_layout_give_the_same_bits(format, columns, target):
+    draw = Draw()
+    unmoved = random_matrix(UNMOVED[format], draw, 37, columns)
+    raw = unmoved.planes[0].view(mx.uint8)
+    want = gguf.dequantize(np.array(raw), gguf.GGMLQuantizationType[format.name])
+    assert (
+        np.allclose(unmoved.dequantize(), want, rtol=1e-6) and 0.5 < want.std() * columns**0.5 < 2
+    )
+    x = draw.normal(9, columns, dtype=BF16)
+    products = [
+        MatMul(matrix.format, BF16, BF16, columns, False, 32).kernel(target, x, matrix, None)
+        for matrix in (unmoved, Matrix(format, format.from_gguf(raw)))
+    ]
+    assert mx.array_equal(*products)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -95,6 +95,7 @@ def test_a_sweep_of_a_padded_batch(folder, resident, short_sweeps):
         [("IQ2_XXS", "Q2_K"), ("Q4_K", "Q4_K")],
         [("MXFP4", "IQ3_S")],
         [("Q8_0", "F16")],
+        [("IQ2_XS", "Q6_K")],
     ],
     ids=lambda types: "-".join(sum(types, ())),
 )

@@ -8,6 +8,8 @@ aligned:
 - Otherwise each block's float16 scales, and any odd bytes, move to the end of its row.
 - If the row's size is still no multiple of 16, the scales go into a second array.
 
+Streamed experts in q2's two types are not repacked, so that a read can go straight into its slot.
+
 The arrays are uint32, and as few as possible: every argument of a kernel launch costs host time,
 and MLX commits a command buffer once its ops have touched enough elements, whatever their size.
 """
@@ -71,12 +73,13 @@ class BlockFormat(WeightFormat):
         return f"dsv4::{self.name}"
 
     @property
-    def _aligned(self) -> bool:
+    def _whole(self) -> bool:
+        """Whether a block's scales stay in it."""
         return self.nbytes % 16 == 0
 
     @property
     def as_in_gguf(self) -> bool:
-        return self._aligned and self.arrange is None
+        return self._whole and self.arrange is None
 
     @property
     def codebook(self) -> mx.array | None:
@@ -85,7 +88,7 @@ class BlockFormat(WeightFormat):
     def from_gguf(self, raw: mx.array) -> Planes:
         if self.arrange is not None:
             raw = self.arrange(raw.reshape(-1, self.nbytes)).reshape(raw.shape)
-        return (raw.view(mx.uint32),) if self._aligned else _planes(*self._body_and_scales(raw))
+        return (raw.view(mx.uint32),) if self._whole else _planes(*self._body_and_scales(raw))
 
     @property
     def parts(self) -> tuple[slice, slice]:
@@ -100,7 +103,7 @@ class BlockFormat(WeightFormat):
     def dequantize(self, planes: Planes) -> mx.array:
         raw, size = planes[0].view(mx.uint8), self.scales[1] - self.scales[0]
         moved = size + self.extra
-        if self._aligned:
+        if self._whole:
             body, scales = self._body_and_scales(raw)
         else:
             edge = raw.shape[-1] // self.nbytes * (self.nbytes - moved)
@@ -117,8 +120,9 @@ class BlockFormat(WeightFormat):
         body = draw.words(*rows, count, (self.nbytes - size - self.extra) // 4).view(mx.uint8)
         scale = (1 + draw.normal(*rows, count, 1, std=0.1)) / self.spread / columns**0.5
         parts = [body, self._random_moved(draw, scale)]
-        if self._aligned:
-            return self.from_gguf(mx.concatenate(parts[::-1], axis=-1).flatten(-2))
+        if self._whole:
+            blocks = mx.concatenate(parts if self.scales[0] else parts[::-1], axis=-1)
+            return self.from_gguf(blocks.flatten(-2))
         return _planes(*parts)
 
     def _read_scales(self, moved: mx.array) -> mx.array:
@@ -132,6 +136,21 @@ class BlockFormat(WeightFormat):
         if self.extra:
             parts.append(draw.integers(0, 256, *scale.shape[:-1], self.extra, dtype=mx.uint8))
         return mx.concatenate(parts, axis=-1)
+
+
+class _Unmoved(BlockFormat):
+    """Blocks that stay as they are in the file, for decoders that take narrower loads."""
+
+    @property
+    def kernel_type(self) -> str:
+        return f"dsv4::Unmoved{self.name}"
+
+    @property
+    def _whole(self) -> bool:
+        return True
+
+    def from_gguf(self, raw: mx.array) -> Planes:
+        return (raw.view(mx.uint16 if raw.shape[-1] % 4 else mx.uint32),)
 
 
 class _ScatteredScale(BlockFormat):
@@ -181,3 +200,7 @@ BLOCK_FORMATS = {
 }
 GGUF_FORMATS: dict[str, WeightFormat] = {**BLOCK_FORMATS, "MXFP4": Microscaled(4), "NVFP4": Nvfp4()}
 """The quantised GGUF types that load, by their names in `gguf.GGMLQuantizationType`."""
+UNMOVED: dict[WeightFormat, WeightFormat] = {
+    BLOCK_FORMATS[name]: _Unmoved(**vars(BLOCK_FORMATS[name])) for name in ("IQ2_XXS", "Q2_K")
+}
+"""For the formats that the kernels can also decode in the file's own layout, the one that does."""

@@ -12,6 +12,8 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
+from .files import File
+
 Fill = Callable[[np.ndarray], Any]
 """Writes every byte of the uint8 array that it is given."""
 
@@ -27,7 +29,7 @@ class Buffer:
         self._bytes = np.frombuffer(cast(Any, array), np.uint8)
 
     def write(self, start: int, count: int, fill: Fill) -> None:
-        """Any thread may call this and `copy`. Both have finished when they return."""
+        """Any thread may call this and the methods below. Each has finished when it returns."""
         fill(self._bytes[start : start + count])
 
     def copy(self, start: int, count: int, source: Any, offset: int) -> None:
@@ -38,17 +40,5 @@ class Buffer:
         data = values.reshape(-1).view(np.uint8)
         self.write(start, len(data), lambda into: np.copyto(into, data))
 
-    @staticmethod
-    def announce(array: mx.array) -> list[mx.array]:
-        """What to compute so that `fetch` can read an int32 array. It may be compiled."""
-        return [array]
-
-    @staticmethod
-    def fetch(announced: list[mx.array]) -> np.ndarray:
-        """Wait for that array, and copy it to the host."""
-        mx.eval(announced)
-        return np.array(announced[0])
-
-    @classmethod
-    def on_host(cls, array: mx.array) -> np.ndarray:
-        return cls.fetch(cls.announce(array.astype(mx.int32)))
+    def read(self, start: int, count: int, file: File, offset: int) -> None:
+        file.read_into(self._bytes[start : start + count], offset)

@@ -1,4 +1,4 @@
-"""`Buffer` for an NVIDIA GPU, whose memory the host cannot write to.
+"""`Buffer` and `Mailbox` for an NVIDIA GPU, whose memory the host cannot reach.
 
 A NumPy view would move a whole pool into managed memory, and index assignment would copy the pool
 whenever a graph still held it. So the bytes go from pinned memory to the array's device address,
@@ -8,7 +8,11 @@ through the CUDA driver. Each thread copies on a stream of its own, beside MLX's
 from __future__ import annotations
 
 import ctypes
+import math
+import os
 import threading
+import time
+import weakref
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
@@ -18,58 +22,95 @@ import numpy as np
 
 from ..errors import Error
 from .buffers import Buffer, Fill
+from .files import File, huge_pages
+from .mailbox import Mailbox
 
 _PER_THREAD_STREAM = c_void_p(2)
-_PORTABLE = c_uint(1)
-_LEAST_PINNED = 2 << 20
+_PORTABLE_AND_MAPPED = c_uint(3)
+_MAIL = 1 << 19
+"""The most numbers that a mailbox holds."""
+_EMPTY = -(1 << 31)
+_POLL_SECONDS = 0.002
 
 
 class CudaBuffer(Buffer):
     def __init__(self, array: mx.array) -> None:
-        self.array, self._address = array, int(address_of(array))
+        # Only a kernel is told where an array is.
+        source = "out[0] = reinterpret_cast<unsigned long long>(values);"
+        self.array = array
+        self._address = int(_launch("address", source, {"values": array}, (1,), mx.uint64)[0])
 
     def write(self, start: int, count: int, fill: Fill) -> None:
-        staged = _thread.pinned(count)
-        fill(staged)
+        fill(staged := _thread.pinned(count))
         _thread.copy(self._address + start, staged.ctypes.data, count)
 
     def copy(self, start: int, count: int, source: Any, offset: int) -> None:
         _thread.copy(self._address + start, source._address + offset, count)
 
-    @staticmethod
-    def announce(array: mx.array) -> list[mx.array]:
-        array = mx.contiguous(array)
-        return [array, address_of(array)]
-
-    @staticmethod
-    def fetch(announced: list[mx.array]) -> np.ndarray:
-        array, address = announced
-        # MLX keeps arrays of 8 bytes where both sides can read them, so this migrates no page.
-        source, staged = int(address), _thread.pinned(array.nbytes)
-        _thread.copy(staged.ctypes.data, source, array.nbytes)
-        return staged.view(np.int32).reshape(array.shape).copy()
+    def read(self, start: int, count: int, file: File, offset: int) -> None:
+        staged = file.read(offset, count, _thread.pinned)
+        _thread.copy(self._address + start, staged.ctypes.data, count)
 
 
-def address_of(array: mx.array) -> mx.array:
-    """Where a row-contiguous array is in the GPU's memory, which only a kernel is told."""
-    return _address_kernel(array.dtype)(
-        inputs=[array],
-        grid=(1, 1, 1),
+class CudaMailbox(Mailbox):
+    """A kernel writes to the host's memory, which the host watches. MLX would put it to sleep
+    until an interrupt came, and then move the array's page.
+    """
+
+    def __init__(self) -> None:
+        self._numbers = _pinned(4 * _MAIL).view(np.int32)
+        address = c_void_p()
+        host = c_void_p(self._numbers.ctypes.data)
+        _call("cuMemHostGetDevicePointer_v2", byref(address), host, c_uint(0))
+        self._address = mx.array([address.value or 0], mx.uint64) + 0
+        mx.eval(self._address)
+        self._expected: list[mx.array] = []
+
+    def post(self, array: mx.array) -> mx.array:
+        if not 0 < array.size <= _MAIL:
+            return array + 0  # It is a copy that the host's view moves into managed memory.
+        source = "reinterpret_cast<int*>(to[0])[blockIdx.x] = out[blockIdx.x] = values[blockIdx.x];"
+        return _launch(
+            "post", source, {"values": array, "to": self._address}, array.shape, mx.int32
+        )
+
+    def expect(self, posted: mx.array) -> None:
+        # After Ctrl-C an earlier array may still be on its way, and would pass for this one.
+        earlier, self._expected = self._expected, [posted]
+        mx.eval(earlier)
+        self._numbers[: posted.size] = _EMPTY
+
+    def receive(self, posted: mx.array) -> np.ndarray:
+        if not 0 < posted.size <= _MAIL:
+            return super().receive(posted)
+        numbers, give_up = self._numbers[: posted.size], time.perf_counter() + _POLL_SECONDS
+        while numbers.min() == _EMPTY:
+            os.sched_yield()
+            if time.perf_counter() > give_up:
+                mx.eval(posted)
+                break
+        self._expected = []
+        return numbers.reshape(posted.shape).copy()
+
+
+def _launch(
+    name: str, source: str, inputs: dict[str, mx.array], shape: tuple[int, ...], dtype: mx.Dtype
+) -> mx.array:
+    """One thread for each element of `out`."""
+    # MLX tells kernels apart by name, whatever the types of their arguments.
+    name = f"dsv4_{name}_{str(inputs['values'].dtype).rpartition('.')[2]}"
+    return _kernel(name, source, tuple(inputs))(
+        inputs=list(inputs.values()),
+        grid=(math.prod(shape), 1, 1),
         threadgroup=(1, 1, 1),
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint64],
-    )[0].reshape(())
+        output_shapes=[shape],
+        output_dtypes=[dtype],
+    )[0]
 
 
 @cache
-def _address_kernel(dtype: mx.Dtype) -> Any:
-    # MLX tells kernels apart by name, whatever the types of their arguments.
-    return mx.fast.cuda_kernel(
-        name=f"dsv4_address_{str(dtype).rpartition('.')[2]}",
-        input_names=["values"],
-        output_names=["out"],
-        source="out[0] = reinterpret_cast<unsigned long long>(values);",
-    )
+def _kernel(name: str, source: str, inputs: tuple[str, ...]) -> Any:
+    return mx.fast.cuda_kernel(name, list(inputs), ["out"], source)
 
 
 @cache
@@ -85,37 +126,51 @@ def _call(name: str, *arguments: Any) -> None:
         )
 
 
+def _pinned(count: int) -> np.ndarray:
+    """Memory that the GPU can reach, in huge pages for the disk's sake."""
+    pages = huge_pages(count)
+    start = c_void_p(pages.ctypes.data)
+    _thread.join()
+    _call("cuMemHostRegister_v2", start, c_size_t(len(pages)), _PORTABLE_AND_MAPPED)
+    weakref.finalize(pages.base, _unpin, start).atexit = False
+    return pages
+
+
+def _unpin(start: c_void_p) -> None:
+    # It may run as its thread ends, so it cannot rely on what `_thread` remembers.
+    _use_mlx_s_context()
+    _call("cuMemHostUnregister", start)
+
+
 class _Thread(threading.local):
     """What each thread needs in order to call the driver."""
 
     _joined = False
-    _pinned = np.zeros(0, np.uint8)
+    _pages = np.zeros(0, np.uint8)
 
     def pinned(self, count: int) -> np.ndarray:
-        if count > len(self._pinned):
-            self._join()
-            address, size = c_void_p(), max(2 * count, _LEAST_PINNED)
-            _call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE)
-            pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8))
-            old, self._pinned = self._pinned, np.ctypeslib.as_array(pointer, (size,))
-            if len(old):
-                _call("cuMemFreeHost", c_void_p(old.ctypes.data))
-        return self._pinned[:count]
+        if count > len(self._pages):
+            self._pages = _pinned(count)
+        return self._pages[:count]
 
     def copy(self, to: int, source: int, count: int) -> None:
-        self._join()
+        self.join()
         _call("cuMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(count), _PER_THREAD_STREAM)
         _call("cuStreamSynchronize", _PER_THREAD_STREAM)
 
-    def _join(self) -> None:
-        """Make current the context that MLX uses, which is the device's primary one."""
+    def join(self) -> None:
         if not self._joined:
-            device, context = c_int(), c_void_p()
-            _call("cuInit", c_uint(0))
-            _call("cuDeviceGet", byref(device), c_int(_ordinal()))
-            _call("cuDevicePrimaryCtxRetain", byref(context), device)
-            _call("cuCtxSetCurrent", context)
+            _use_mlx_s_context()
             self._joined = True
+
+
+def _use_mlx_s_context() -> None:
+    """It is the device's primary one."""
+    device, context = c_int(), c_void_p()
+    _call("cuInit", c_uint(0))
+    _call("cuDeviceGet", byref(device), c_int(_ordinal()))
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    _call("cuCtxSetCurrent", context)
 
 
 def _ordinal() -> int:
@@ -126,7 +181,8 @@ def _ordinal() -> int:
 _thread = _Thread()
 
 
-def buffer_type() -> type[Buffer]:
-    """The kind of buffer for MLX's default device."""
-    separate = mx.default_device().type == mx.gpu and not mx.metal.is_available()
-    return CudaBuffer if separate else Buffer
+def for_default_device() -> tuple[type[Buffer], Mailbox]:
+    """The kind of buffer for MLX's default device, and a mailbox."""
+    if mx.default_device().type == mx.gpu and not mx.metal.is_available():
+        return CudaBuffer, CudaMailbox()
+    return Buffer, Mailbox()

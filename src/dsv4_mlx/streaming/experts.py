@@ -80,18 +80,18 @@ class StreamedMoE(MoE):
     def on_pool(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:
         """A graph that is right if it is launched straight after `ExpertStore.bring`."""
         pool = self.stages.store.pools[self.layer]
-        return self._with(pool.matrices()).outputs(x, pool.table.array[chosen], weights, step)
+        return self._with(pool.matrices()).outputs(x, pool.slots[self.layer][chosen], weights, step)
 
     def begin(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Begun | None:
         """The work that need not wait for the misses, if our kernels can do it apart.
 
-        The graph is right if it is launched straight after `Pool.publish_found`.
+        The graph is right if it is launched straight after `ExpertStore.publish`.
         """
         pool, backend = self.stages.store.pools[self.layer], step.backend
         matrices = pool.matrices(), self.shared_experts.matrices()
         if not are_few(backend, x, *matrices):
             return None
-        found = pool.found.array[chosen]
+        found = pool.found[self.layer][chosen]
         op = EarlyExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
         return Begun(found, backend.run(op, x, found, weights, *matrices))
 
@@ -104,21 +104,21 @@ class StreamedMoE(MoE):
         pool, backend = self.stages.store.pools[self.layer], step.backend
         matrices = pool.matrices(), self.shared_experts.matrices()
         op = LateExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
-        return backend.run(op, x, pool.table.array[chosen], weights, *matrices, *begun)
+        return backend.run(op, x, pool.slots[self.layer][chosen], weights, *matrices, *begun)
 
     def _as_needed(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:
         store, layer = self.stages.store, self.layer
         pool, count = store.pools[layer], store.layers[layer].count
         self.stages.close()
-        mx.async_eval(announced := store.buffer.announce(chosen.astype(mx.int32)))
+        posted = store.mailbox.send(chosen)
         out: Outputs
         if chosen.size < _CROWDED * count:
             out = self.on_pool(x, chosen, weights, step)
         else:
             # The result depends on the way to multiply, so the stack must have its usual length.
-            stacks = pool.matrices(pool.table.array[:count])
+            stacks = pool.matrices(pool.slots[layer][:count])
             out = self._with(stacks).outputs(x, chosen, weights, step)
-        experts: np.ndarray = store.note(layer, store.buffer.fetch(announced))
+        experts: np.ndarray = store.note(layer, store.mailbox.receive(posted))
         if len(experts) <= pool.count:
             store.bring(layer, experts)
         else:

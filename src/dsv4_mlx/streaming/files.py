@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,19 @@ _HUGE_PAGE = 2 << 20
 """A read into one of these is a single request to the disk. NumPy asks for them from 4 MB on."""
 
 _local = threading.local()
+
+
+def huge_pages(count: int) -> np.ndarray:
+    """At least so many bytes, from the start of a huge page to the end of one."""
+    size = -(-count // _HUGE_PAGE) * _HUGE_PAGE
+    room = np.empty(size + _HUGE_PAGE, np.uint8)
+    return room[-room.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def _own_pages(count: int) -> np.ndarray:
+    if len(getattr(_local, "pages", ())) < count:
+        _local.pages = huge_pages(count)
+    return _local.pages[:count]
 
 
 class File:
@@ -44,16 +57,15 @@ class File:
         else:
             np.copyto(into, self.read(offset, len(into)))
 
-    def read(self, offset: int, count: int) -> np.ndarray:
-        """Those bytes, in memory that the calling thread's next read uses again."""
+    def read(
+        self, offset: int, count: int, room: Callable[[int], np.ndarray] = _own_pages
+    ) -> np.ndarray:
+        """Those bytes, in pages from `room`, which the calling thread's next read uses again."""
         # Whole pages into whole pages: Linux allows no other uncached read, and macOS is faster so.
         skipped = offset % _PAGE
-        size = -(-(skipped + count) // _PAGE) * _PAGE
-        if len(getattr(_local, "pages", ())) < size:
-            room = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)
-            _local.pages = room[-room.ctypes.data % _HUGE_PAGE :]
-        self._fill(_local.pages[:size], offset - skipped, skipped + count)
-        return _local.pages[skipped : skipped + count]
+        pages = room(-(-(skipped + count) // _PAGE) * _PAGE)
+        self._fill(pages, offset - skipped, skipped + count)
+        return pages[skipped : skipped + count]
 
     def _fill(self, into: np.ndarray, offset: int, needed: int) -> None:
         done = 0

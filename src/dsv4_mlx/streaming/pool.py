@@ -25,13 +25,16 @@ class Pool(Slots):
         """`scores` is `Usage.scores`: `[layers, experts]`, and changed in place."""
         super().__init__(like, count, buffer)
         self._scores, self._stride = scores.reshape(-1), scores.shape[1]
-        self._slots = np.zeros(scores.shape, np.int32)
         self._owners = np.full(count, NONE, np.int32)
         """Each is `layer * stride + expert`."""
-        self.table = buffer(mx.zeros(self._stride, mx.int32))
-        """For the GPU: the slot of each expert of the layer that was last published."""
-        self.found = buffer(mx.zeros(self._stride, mx.int32))
-        """The same for a layer that has not been routed yet, with `NONE` for those on disk."""
+        self._tables = np.zeros((2, *scores.shape), np.int32)
+        self._slots, self._found = self._tables
+        self._published, self.stale = buffer(mx.zeros(self._tables.size, mx.int32)), True
+        mx.eval(rows := mx.split(self._published.array, 2 * len(scores)))
+        self.slots = rows[: len(scores)]
+        """For the GPU, by layer and as last published: the slot that each expert has or had."""
+        self.found = rows[len(scores) :]
+        """The same, with `NONE` for the experts that are on disk."""
 
     def find(self, layer: int, experts: np.ndarray) -> np.ndarray:
         """Their slots, with `NONE` for those that are not resident."""
@@ -39,17 +42,21 @@ class Pool(Slots):
         return np.where(self._owners[slots] == layer * self._stride + experts, slots, NONE)
 
     def admit(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
+        self.stale = True
         self._slots[layer][experts] = slots
         self._owners[slots] = layer * self._stride + experts
 
     def evict(self, slots: np.ndarray | slice) -> None:
+        self.stale = True
         self._owners[slots] = NONE
 
-    def publish(self, layer: int) -> None:
-        self.table.put(0, self._slots[layer])
-
-    def publish_found(self, layer: int) -> None:
-        self.found.put(0, self.find(layer, np.arange(self._stride)))
+    def publish(self) -> None:
+        """Bring `slots` and `found` up to date, after which they are no longer `stale`."""
+        taken = np.flatnonzero(self._owners != NONE)
+        self._found.fill(NONE)
+        self._found.reshape(-1)[self._owners[taken]] = taken
+        self._published.put(0, self._tables)
+        self.stale = False
 
     def least_used(self, count: int, spared: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
         """So many slots and their owners' scores, from the lowest. Empty slots score below zero."""

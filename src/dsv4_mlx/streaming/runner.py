@@ -89,11 +89,11 @@ class StreamedRunner(Runner):
         """A hashed layer's experts follow from the token ids alone."""
         store = model.streaming.store
         hashed = [layer.ffn for layer in model.layers if layer.plan.hashed]
-        ids = store.buffer.on_host(tokens) if hashed else None
+        ids = store.mailbox.fetch(tokens) if hashed else None
         for ffn in hashed:
             if ffn.layer not in self.hash_tables:
                 # It is only a hint, so a table that is edited later does no harm.
-                self.hash_tables[ffn.layer] = store.buffer.on_host(ffn.gate.tid2eid)
+                self.hash_tables[ffn.layer] = store.mailbox.fetch(ffn.gate.tid2eid)
             store.prefetch(ffn.layer, np.unique(self.hash_tables[ffn.layer][ids]))
 
 

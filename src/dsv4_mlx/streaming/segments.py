@@ -80,19 +80,21 @@ class Segments:
 
         def bring(index: int) -> None:
             layer = model.layers[index].ffn.layer
-            store.bring(layer, store.note(layer, store.buffer.fetch(announced)))
+            store.bring(layer, store.note(layer, store.mailbox.receive(posted.pop())))
 
         state = _State(None, (), None, {}, {})
-        announced: list[mx.array] = []
+        posted: list[mx.array] = []
         arguments = tokens, make_cursor(cache[0].offsets, lengths), dict(inputs), closing
         for index, entry in enumerate(cache):
             state, entry.arrays, routed = graphs[index](*arguments, state, entry.arrays)
             if index:
                 bring(index - 1)
             layer, (found, early) = model.layers[index].ffn.layer, state.begun or (None, None)
-            store.pools[layer].publish_found(layer)
+            store.publish(layer)
             overlap.hand_over(range(index, index + 1))
-            store.launch([announced := routed, state._replace(begun=None), found, entry.arrays])
+            store.mailbox.expect(routed)
+            store.launch([routed, state._replace(begun=None), found, entry.arrays])
+            posted.append(routed)
             # Nothing waits for this before the misses are read. It reads only the slots of hits,
             # which that read spares, and the next launch comes after it.
             mx.async_eval(early)
@@ -126,9 +128,9 @@ def _compile(model: Any, index: int, capacity: dict[int, int]) -> Callable[..., 
         cache[index].arrays = dict(arrays)
         carry = model.forward(step, cache, carry, range(index, index + 1), head=False)
         routing = step.shared.pop(ROUTED)
-        announced = model.streaming.store.buffer.announce(routing[1])
+        posted = model.streaming.store.mailbox.post(routing[1])
         begun = model.layers[index].ffn.begin(*routing, step)
         state = _State(carry, routing, begun, step.tables, step.shared)
-        return state, cache[index].arrays, announced
+        return state, cache[index].arrays, posted
 
     return mx.compile(stacks.as_constants()(segment))

@@ -13,7 +13,7 @@ import numpy as np
 from ..checkpoint.build import require_now
 from ..checkpoint.matching import Entry
 from ..checkpoint.tensors import Tensor
-from ..formats.blocks import BlockFormat
+from ..formats.blocks import UNMOVED, BlockFormat
 from ..formats.matrix import Matrix
 from .buffers import Buffer
 from .files import File
@@ -35,7 +35,9 @@ class Stack:
     """One of a layer's three matrices, for all its experts, as a checkpoint stores it."""
 
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.count = entry, entry.slot.shape[0]
+        format = UNMOVED.get(entry.stored.format, entry.stored.format)
+        self.entry = replace(entry, stored=replace(entry.stored, format=format))
+        self.count = entry.slot.shape[0]
         self.outline = self._alone(0).outline()
         """A stack of one expert, as lazy zeros."""
         self._rows = self.outline.rows
@@ -48,9 +50,8 @@ class Stack:
         if names := self.entry.stored.verbatim:
             for name, plane, width in zip(names, planes, self._widths, strict=True):
                 for file, offset, row, count in self._pieces(files, name, expert, width):
-                    fill = partial(file.read_into, offset=offset)
                     start = (first + row) * width
-                    yield partial(plane.write, start, count * width, fill), count * width
+                    yield partial(plane.read, start, count * width, file, offset), count * width
         elif isinstance(format, BlockFormat) and format.arrange is None:
             width = sum(self._widths)
             for file, offset, row, count in self._pieces(files, "weight", expert, width):
@@ -131,7 +132,7 @@ def _read_and_repack(files: Files, alone: Entry, planes: Sequence[Buffer], slot:
         mx.eval(arrays := [plane.view(mx.uint8) for plane in matrix.planes])
         made.extend(map(np.asarray, arrays))
 
-    Batch([repack]).start(_REPACKER).wait()
+    Batch([repack]).start(_REPACKER).wait(helping=False)
     for plane, values in zip(planes, made, strict=True):
         plane.put(slot * values.nbytes, values)
 

@@ -136,7 +136,7 @@ class Stages:
             stage.load.cancel()
         self.store.wait_for_readers()
         if stage.recent is not None:
-            self.store.note(layer, self.store.buffer.on_host(stage.recent))
+            self.store.note(layer, self.store.mailbox.fetch(stage.recent))
         if stage.load is None:
             self._keep(layer, stage)
             if stage.slots is (pool := self.store.pools[layer]):

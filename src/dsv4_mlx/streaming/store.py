@@ -21,7 +21,7 @@ from ..backend.sources import cache_folder
 from ..errors import Error
 from ..progress import byte_bar
 from .budget import Budget
-from .cuda import buffer_type
+from .cuda import for_default_device
 from .files import open_files
 from .pool import NONE, Pool
 from .slots import Counters, Load
@@ -37,7 +37,7 @@ class ExpertStore:
         identities = [file.identity for file in self.files.values()]
         self.digest = xxhash.xxh3_128_hexdigest(repr(identities).encode())
         """Stands for the experts in a model's fingerprint, which cannot afford to read them."""
-        self.buffer = buffer_type()
+        self.buffer, self.mailbox = for_default_device()
         # Named by content alone, so that a copy of the file starts warm too.
         name = xxhash.xxh3_64_hexdigest(repr([sample for *_, sample in identities]).encode())
         path = cache_folder() / "experts" / f"{name}.json"
@@ -117,8 +117,13 @@ class ExpertStore:
         self._request(layer, experts)
         read += self._finish(layer)
         self.counters.hits += max(len(experts) - read, 0)
-        self.wait_for_readers()
-        pool.publish(layer)
+        self.publish(layer)
+
+    def publish(self, layer: int) -> None:
+        """Tell the GPU where that layer's experts are. It costs nothing if none has moved."""
+        if (pool := self.pools[layer]).stale:
+            self.wait_for_readers()
+            pool.publish()
 
     def finish_reads(self) -> None:
         for layer in list(self._loads):
