@@ -10,6 +10,7 @@ import statistics
 import time
 from dataclasses import replace
 
+from layouts import timer
 from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend
@@ -27,7 +28,9 @@ def main() -> None:
     parser.add_argument("--start", choices=list(TABLES), default="metal")
     parser.add_argument("--minutes", type=float, default=5, help="after the first kernels compile")
     parser.add_argument("--context", type=int, default=8192, help="of the comparison")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--rounds", type=int, default=15, help="of decoding; prefill has a fifth as many"
+    )
     args = parser.parse_args()
     model = model_from(args)
     if (target := model.backend.target) is None:
@@ -44,15 +47,24 @@ def main() -> None:
     print(f"finished: {search.finished}\n{search.best}", flush=True)
 
     backends["tuned"] = Backend(replace(target, tuning=search.best, verdicts={}))
-    rows: dict[str, list[dict[str, float]]] = {name: [] for name in backends}
-    for _ in range(args.rounds):
-        for name, model.backend in backends.items():
-            rows[name].append(measure(model, args.context))
-            print(f"{name:6}{rows[name][-1]}", flush=True)
-    for key in ("decode_tps", "prefill_tps"):
-        medians = {name: statistics.median(row[key] for row in rows[name]) for name in rows}
-        ratios = (f"{medians['tuned'] / medians[name]:.3f} of {name}'s" for name in TABLES)
-        print(f"{key}: {medians['tuned']}, which is {' and '.join(ratios)}")
+    decode, prefill = (
+        timer(model, args.context),
+        lambda: measure(model, args.context)["prefill_tps"],
+    )
+    for what, speed, rounds in [
+        ("decode", decode, args.rounds),
+        ("prefill", prefill, -(-args.rounds // 5)),
+    ]:
+        turns: list[dict[str, float]] = []
+        # The first round compiles and traces.
+        for _ in range(rounds + 1):
+            turns.append({})
+            for name, model.backend in backends.items():
+                turns[-1][name] = speed()
+        for name in TABLES:
+            ratio = statistics.median(turn["tuned"] / turn[name] for turn in turns[1:])
+            base = statistics.median(turn[name] for turn in turns[1:])
+            print(f"{what}: {ratio:.3f} of the {base:.1f} tokens a second of {name}'s table")
 
 
 if __name__ == "__main__":

@@ -93,15 +93,16 @@ class ExpertStore:
         """Count a routing `[..., used]` towards what is kept, and give the experts in it."""
         if self.rehearsing:
             return np.zeros(0, int)
-        count = self.layers[layer].count
-        if chosen.min() < 0 or chosen.max() >= count:
+        count, ids = self.layers[layer].count, chosen.ravel()
+        # As unsigned numbers, negative ones are too large as well.
+        if ids.astype(np.uint32).max() >= count:
             raise Error(
                 f"Layer {layer} was routed to experts {chosen.min()} to {chosen.max()}, but has "
                 f"{count}. Check any edit of the routing."
             )
-        counts = np.bincount(chosen.ravel())
+        counts = np.bincount(ids)
         self.usage.note(layer, counts, chosen.size // chosen.shape[-1])
-        return np.flatnonzero(counts)
+        return counts.nonzero()[0]
 
     def prefetch(self, layer: int, experts: np.ndarray) -> None:
         """Start on experts that a later layer of this pass will ask for, if there is room."""

@@ -31,7 +31,8 @@ class Usage:
 
     def note(self, layer: int, counts: np.ndarray, tokens: int) -> None:
         """So many tokens chose each expert so many times. A long turn counts as a half-life."""
-        self.scores[layer, : len(counts)] += counts * min(HALF_LIFE / tokens, 1)
+        weighted = counts * (HALF_LIFE / tokens) if tokens > HALF_LIFE else counts
+        self.scores[layer, : len(counts)] += weighted
         self._unsaved = True
 
     def age(self, tokens: int) -> None:

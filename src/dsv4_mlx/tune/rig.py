@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ..bench.measure import filled_cache
 from ..bench.timing import outline_pass
 from ..cache import fork
 from ..formats.draw import Draw
+from ..models import Model
 from .sample import Sample
 
 
@@ -26,13 +28,16 @@ class Workload(NamedTuple):
     """In one timing. Each reads the tokens that the one before predicted, as in decoding."""
     weight: float
     """How much it counts where a change helps one workload and hurts another."""
+    repeats: int = 1
+    """How often a pass goes through the sample's layers. More dilute a step's fixed costs."""
 
 
+# A host's speed changes from one moment to the next, so two tables take many short turns.
 WORKLOADS = (
-    Workload("decode", 1, 24, 8),
-    Workload("verify 2 tokens", 2, 8, 1),
-    Workload("verify 6 tokens", 6, 8, 2),
-    Workload("verify 16 tokens", 16, 4, 1),
+    Workload("decode", 1, 4, 8, repeats=3),
+    Workload("verify 2 tokens", 2, 2, 1),
+    Workload("verify 6 tokens", 6, 2, 2),
+    Workload("verify 16 tokens", 16, 1, 1),
     Workload("100-token turn", 100, 1, 2),
     Workload("prefill", 2048, 1, 6),
 )
@@ -56,7 +61,8 @@ class Rig:
         longest = max(workload.tokens * workload.passes for workload in workloads)
         room = self._model.config.max_position_embeddings - longest
         self.context = max(min(CONTEXT, room), 1)
-        self._cache = filled_cache(self._model, self.context)
+        self._models = {w.repeats: _repeated(self._model, w.repeats) for w in workloads}
+        self._caches = {n: filled_cache(model, self.context) for n, model in self._models.items()}
         self._tokens = Draw().integers(0, sample.vocabulary, 1, longest)
         self._calls: dict[tuple[Tuning, Workload], frozenset[Call]] = {}
 
@@ -74,20 +80,28 @@ class Rig:
         assert known is not None
         verdicts = {op: verdict for op, verdict in known.verdicts.items() if op not in ops}
         target = replace(known, tuning=table, verdicts=verdicts, launched=set(), remembers=False)
-        self._backends[table] = Backend(target)
+        # New backends trace their steps anew. An older graph of the same step replays 2% slower.
+        self._backends[table], self._backends[like] = Backend(target), Backend(known)
         for op in ops:
             fault = checks.fault_of(target, op)
             yield fault and f"{type(op).__name__} {fault}"
 
     def seconds(self, table: Tuning, workload: Workload) -> float:
-        """For one pass, under the first table or one that has been through `faults`."""
-        self._model.backend = self._backends[table]
-        cache, tokens = fork(self._cache), self._tokens[:, : workload.tokens]
+        """For once through the layers, under the first table or one that `faults` has seen."""
+        model, tokens = self._models[workload.repeats], self._tokens[:, : workload.tokens]
+        model.backend, cache = self._backends[table], fork(self._caches[workload.repeats])
         mx.eval(tokens)
         start = self.clock()
         for _ in range(workload.passes):
-            tokens = self._model(tokens, cache).argmax(axis=-1)
+            tokens = model(tokens, cache).argmax(axis=-1)
             # Plain decoding builds a step while the one before runs. Other passes are waited for.
             (mx.async_eval if workload.tokens == 1 else mx.eval)(tokens)
         mx.eval(tokens)
-        return (self.clock() - start) / workload.passes
+        return (self.clock() - start) / workload.passes / workload.repeats
+
+
+def _repeated(model: Model, times: int) -> Model:
+    """A model with the same weights, which goes through its layers so many times."""
+    longer = copy.copy(model)
+    longer.layers, longer.runner = model.layers * times, copy.deepcopy(model.runner)
+    return longer

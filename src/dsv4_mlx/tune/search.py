@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +16,11 @@ from ..backend.tuning import Tuning
 from ..progress import bar
 from .rig import Rig, Workload
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 30
-_LONGEST_RACE = 20
-"""Seconds, after which a choice that has had its fewest rounds and not won is given up."""
+_FEWEST_ROUNDS = 6
+_SHORTEST_RACE = 0.25
+"""In seconds. Where rounds are quick, a few that agree by chance must not decide."""
+_PATIENCE = ((_FEWEST_ROUNDS, 20), (30, 1.5))
+"""A choice that has not won is given up after so many rounds and seconds, by either pair."""
 _ROUNDS_TO_LOSE = 3
 _ERRORS_TO_WIN = 5
 """In standard errors. It is high because every candidate, workload and round is another chance
@@ -54,7 +57,7 @@ class Search:
         with bar("Preparing kernels", len(rig.workloads), " workloads") as progress:
             for workload in rig.workloads:
                 self._seconds(self.first, workload)
-                cost = self._seconds(self.first, workload) * workload.passes
+                cost = self._seconds(self.first, workload) * workload.passes * workload.repeats
                 self._deadline -= 2 * (_FINAL_ROUNDS + 1) * cost
                 progress.update()
 
@@ -121,16 +124,18 @@ class Search:
             # Untimed, since the first run compiles kernels and traces steps.
             self._seconds(table, workload)
             self._seconds(self.best, workload)
-        wins, give_up = None, self._rig.clock() + _LONGEST_RACE
-        for count in range(1, _MOST_ROUNDS + 1):
+        wins, began = None, self._rig.clock()
+        for count in itertools.count(1):
             for workload, gains in samples.items():
                 # Each goes first in turn, so that a GPU that is heating up favours neither.
                 order = (self.best, table) if count % 2 else (table, self.best)
                 times = {each: self._seconds(each, workload) for each in order}
                 gains.append(math.log(times[self.best] / times[table]))
+            if (spent := self._rig.clock() - began) < _SHORTEST_RACE:
+                continue
             if count >= _ROUNDS_TO_LOSE and (wins := _verdict(samples)) is not None:
                 break
-            if count >= _FEWEST_ROUNDS and self._rig.clock() > give_up:
+            if any(count >= rounds and spent > seconds for rounds, seconds in _PATIENCE):
                 break
         return bool(wins), {w: _bound(gains) for w, gains in samples.items()}
 
