@@ -38,7 +38,9 @@ class CudaBuffer(Buffer):
         # Only a kernel is told where an array is.
         source = "out[0] = reinterpret_cast<unsigned long long>(values);"
         self.array = array
-        self._address = int(_launch("address", source, {"values": array}, (1,), mx.uint64)[0])
+        self._address = int(
+            _launch("address", source, {"values": array}, (1,), mx.uint64).reshape(())
+        )
 
     def write(self, start: int, count: int, fill: Fill) -> None:
         fill(staged := _thread.pinned(count))
