@@ -14,7 +14,7 @@ from layouts import timer
 from subject import model_from, parser_for
 
 from dsv4_mlx.backend import Backend
-from dsv4_mlx.backend.tuning import CANDIDATES, TABLES
+from dsv4_mlx.backend.tuning import CANDIDATES, COMBINATIONS, TABLES
 from dsv4_mlx.bench.measure import measure
 from dsv4_mlx.bench.random import LAYOUTS
 from dsv4_mlx.tune.report import line_of
@@ -42,7 +42,7 @@ def main() -> None:
         rig.seconds(TABLES[args.start], workload)
         print(f"{time.perf_counter() - began:4.0f} s  compiled for {workload.name}", flush=True)
     search = Search(rig, TABLES[args.start], time.perf_counter() + 60 * args.minutes)
-    for trial in search.trials(CANDIDATES):
+    for trial in search.trials(CANDIDATES, COMBINATIONS):
         print(f"{time.perf_counter() - began:4.0f} s  {line_of(trial)}", flush=True)
     print(f"finished: {search.finished}\n{search.best}", flush=True)
 

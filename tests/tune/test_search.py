@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from dsv4_mlx.backend.dry_run import Call
-from dsv4_mlx.backend.tuning import CANDIDATES, CUDA, METAL, TABLES
+from dsv4_mlx.backend.tuning import CANDIDATES, COMBINATIONS, CUDA, METAL, TABLES
 from dsv4_mlx.tune.rig import Workload
 from dsv4_mlx.tune.search import OutOfTime, Search
 
@@ -42,10 +42,10 @@ class MadeUpRig:
         return seconds
 
 
-def tuned(rig, candidates=CANDIDATES, deadline=math.inf):
+def tuned(rig, candidates=CANDIDATES, deadline=math.inf, combinations=()):
     search = Search(rig, METAL, deadline)
     search.prepare()
-    return search, list(search.trials(candidates))
+    return search, list(search.trials(candidates, combinations))
 
 
 def like_cuda(table, workload):
@@ -111,6 +111,17 @@ def test_gains_that_are_too_small_alone_are_kept_together():
     search, trials = tuned(MadeUpRig(cost))
     assert search.best == replace(METAL, **small)
     assert [set(trial.changes) for trial in trials if trial.outcome == "kept"] == [set(small)]
+
+
+def test_choices_that_lose_alone_are_found_together_and_a_loser_among_them_is_undone():
+    def cost(table, _):
+        merging = (0.9 if table.tiled_from == 1 else 1.05) if table.fused_merge else 1
+        return 0.1 * merging * (1.03 if table.fused_window else 1)
+
+    assert tuned(MadeUpRig(cost))[0].best == METAL
+    best = tuned(MadeUpRig(cost), combinations=COMBINATIONS)[0].best
+    assert (best.fused_merge, best.tiled_from, best.fused_window) == (True, 1, False)
+    assert all(value in CANDIDATES[f] for each in COMBINATIONS for f, value in each.items())
 
 
 def test_what_is_wrong_or_changes_no_launch_is_never_timed():

@@ -47,6 +47,7 @@ def test_the_faster_choice_is_saved_and_a_wrong_one_is_not(target, tmp_path, mon
     monkeypatch.setattr(command, "WORKLOADS", (Workload("decode", 1, 1, 1),))
     choices = {"hyper_early_chunks": (0,), "matmul_simds": (4,), "fused_hyper_tokens": (0, 8)}
     monkeypatch.setattr(command, "CANDIDATES", choices)
+    monkeypatch.setattr(command, "COMBINATIONS", ())
 
     assert main(["tune", f"--model={folder}", "--minutes=0"]) == 2
     assert "time ran out" in capsys.readouterr().err and not saved_tuning.path().exists()

@@ -217,6 +217,12 @@ CANDIDATES: dict[str, tuple[Any, ...]] = {
     "sort_pairs_from": (64, 256),
 }
 
+# Choices that may pay only together. Each threadgroup of `wo_a` repeats a fused merge, so that
+# needs tiles, which make for few threadgroups, and few parts to merge.
+_MERGED = {"fused_merge": True, "tiled_from": 1, "split_attention_passes": 2}
+_FUSED = {"fused_hyper_tokens": 8, "fused_window": True, "fused_index_keys": 1 << 16}
+COMBINATIONS: tuple[dict[str, Any], ...] = (_MERGED | _FUSED, _MERGED, _FUSED)
+
 
 def table_for(platform: str) -> Tuning:
     """That platform's built-in table, unless the environment names another."""

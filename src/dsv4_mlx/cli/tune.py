@@ -11,7 +11,7 @@ import math
 from time import perf_counter
 
 from ..backend import BACKENDS, Backend, open_backend, saved_tuning
-from ..backend.tuning import CANDIDATES
+from ..backend.tuning import CANDIDATES, COMBINATIONS
 from ..bench.random import LAYOUTS
 from ..bench.timing import ceilings
 from ..checkpoint.build import activation_dtype, skeleton
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
             f"The time ran out before any choice was tried, so nothing was saved. Run it again "
             f"with --minutes {max(math.ceil(2 * args.minutes), 5)}."
         ) from None
-    for trial in search.trials(CANDIDATES):
+    for trial in search.trials(CANDIDATES, COMBINATIONS):
         trials.append(trial)
         say(report.line_of(trial))
         if trial.outcome == "kept":

@@ -61,15 +61,19 @@ class Search:
                 self._deadline -= 2 * (_FINAL_ROUNDS + 1) * cost
                 progress.update()
 
-    def trials(self, candidates: Mapping[str, Sequence[Any]]) -> Iterator[Trial]:
+    def trials(
+        self,
+        candidates: Mapping[str, Sequence[Any]],
+        combinations: Sequence[Mapping[str, Any]] = (),
+    ) -> Iterator[Trial]:
         """Each trial as it ends. A change can make another pay, so any change earns a new sweep."""
-        choices = [(field, value) for field, values in candidates.items() for value in values]
+        choices = [*combinations, *({f: v} for f, values in candidates.items() for v in values)]
         try:
             while not self.finished:
                 began_with, tried = self.best, []
                 with bar("Tuning", len(choices), " choices") as progress:
-                    for field, value in choices:
-                        if trial := self._try({field: value}):
+                    for choice in choices:
+                        if trial := self._try(choice):
                             yield trial
                             tried.append(trial)
                         progress.update()
@@ -101,7 +105,8 @@ class Search:
         if not difference or difference in self._compared:
             return None
         self._compared.add(difference)
-        trial = Trial({f: (getattr(before, f), value) for f, value in changes.items()}, "failed")
+        pairs = {field: (getattr(before, field), value) for field, value in changes.items()}
+        trial = Trial({f: (old, new) for f, (old, new) in pairs.items() if old != new}, "failed")
         try:
             for fault in rig.faults(
                 table, before, {c.op for a, b in calls.values() for c in b - a}
