@@ -61,7 +61,7 @@ def disk(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
         print(f"{burst:>15}{ours:>7.2f}{plain:>7.2f}{ours / plain:>7.0%}{huge:>17.2f}", flush=True)
 
     def bring(routed: np.ndarray) -> None:
-        store.usage.age(1)
+        store.begin_pass(1)
         for layer in range(len(store.layers)):
             store.bring(layer, store.note(layer, routed[layer][None]))
 

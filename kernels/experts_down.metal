@@ -2,6 +2,7 @@
 //
 // A threadgroup takes 16 rows, for all the tokens. The same row of a token's routed experts counts
 // as one long row. A SIMD group takes BAND such rows, and one of PARTS shares of their spans.
+// Expert e is at PLACE(e) in its stack.
 
 #include "include/experts.h"
 
@@ -21,7 +22,7 @@ dsv4::stage_codebook<SHARED_0, 32 * SIMDS>(SHARED_CODEBOOK_0, &tables[1][0], tid
 // The band of the expert that span `at` of the long row belongs to.
 #define BAND_AT(at)              \
   dsv4::row_in<ROUTED_0, INNER>( \
-      ROUTED_PLANES_0, size_t(chosen[token * USED + (at) / SPANS]) * WIDTH + first + band)
+      ROUTED_PLANES_0, size_t(PLACE(chosen[token * USED + (at) / SPANS])) * WIDTH + first + band)
 
 ROLLED for (int token = 0; token < tokens; ++token) {
   const device uint4* words = dsv4::words_of(x + token * (USED + 1) * INNER);

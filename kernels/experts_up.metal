@@ -4,7 +4,7 @@
 // expert. `hidden` has USED + 1 rows for each token, of which the last is the shared expert's.
 // Matrix 0 is w1 and matrix 1 is w3. With two TABLES, each has a codebook of its own.
 // A streamed model launches it twice, for different experts: where SKIPPED holds, a row is filled
-// with INSTEAD and no weight is read. See ops/split_experts.py.
+// with INSTEAD and no weight is read. Expert e is at PLACE(e). See ops/split_experts.py.
 //
 // Of the tokens that chose one expert, every second leaves its work to the one before, which
 // decodes the weights once for both. With a GUIDE there is one token, and each threadgroup first
@@ -99,6 +99,9 @@ const int first = 16 * threadgroup_position_in_grid.x;
 // The shared expert has the most bytes to read, so it starts first.
 const int pair = int(threadgroup_position_in_grid.y) - 1;
 
+#ifdef FINDS
+if (pair >= 0 && first == 0 && tid == 0) found[pair] = slots[chosen[pair]];
+#endif
 #ifdef SKIPPED
 if (SKIPPED) {
   const int rows = pair < 0 ? COUNT : 1;
@@ -168,7 +171,7 @@ const size_t start = size_t(picked[0]) * INNER + first;
 #else
 // Staging a codebook ends in a barrier, which also covers x.
 if (TILED_EXPERTS && ROUTED_0::CODEBOOK_WORDS == 0) threadgroup_barrier(mem_flags::mem_threadgroup);
-const size_t start = size_t(chosen[pair]) * INNER + first;
+const size_t start = size_t(PLACE(chosen[pair])) * INNER + first;
 #define GAIN(of) weights[of]
 #endif
 

@@ -17,7 +17,7 @@ def test_the_two_steps_give_the_fused_op_s_bits(target):
     for op in (early, late):
         assert op.check(target) < ROUNDING[whole.dtype]
     x, chosen, *rest = whole.example(CHECK_SIZE)
-    found = mx.where(chosen == 1, -1, chosen)
-    begun = early.kernel(target, x, found, *rest)
-    got = late.kernel(target, x, chosen, *rest, found, begun)
-    assert mx.array_equal(got, whole.kernel(target, x, chosen, *rest))
+    slots = mx.array([2, 0, 1, *[0] * 5])
+    begun = early.kernel(target, x, chosen, *rest, mx.where(slots == 1, -1, slots))
+    got = late.kernel(target, x, chosen, *rest, slots, *begun)
+    assert mx.array_equal(got, whole.kernel(target, x, slots[chosen], *rest))

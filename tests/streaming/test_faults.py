@@ -76,10 +76,10 @@ def test_a_fault_in_the_middle_of_a_pass(folder, resident, short_sweeps, monkeyp
             return 0
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    def interrupted(batch, **options):
+    def interrupted(batch):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        wait(batch, **options)
+        wait(batch)
 
     cache = model.make_cache()
     with monkeypatch.context() as patch:

@@ -13,6 +13,7 @@ from small_model import References
 from streamed import EXPERT_BYTES, tokens
 
 from dsv4_mlx.ops.split_experts import EarlyExperts
+from dsv4_mlx.streaming.experts import Begun
 from dsv4_mlx.streaming.files import File
 from dsv4_mlx.streaming.store import ExpertStore
 from dsv4_mlx.streaming.usage import HALF_LIFE, Usage
@@ -25,7 +26,7 @@ def kept(store, layer):
 
 
 def use(store, layer, *experts):
-    store.usage.age(1)
+    store.begin_pass(1)
     store.bring(layer, store.note(layer, np.array([experts])))
 
 
@@ -53,7 +54,7 @@ def test_the_experts_used_most_of_late_are_kept(folder):
         use(store, 1, expert, expert + 1)
     assert kept(store, 1) == [0, 1, 10, 11]
     for _ in range(5):
-        store.usage.age(HALF_LIFE)
+        store.begin_pass(HALF_LIFE)
     use(store, 1, 2, 3)
     use(store, 1, 4, 5)
     assert kept(store, 1) == [2, 3, 4, 5]
@@ -111,14 +112,14 @@ def test_a_step_starts_on_its_hits_before_it_waits_for_its_misses(folder, monkey
     class Noting(References):
         def run(self, op, *args):
             if isinstance(op, EarlyExperts):
-                early = super().run(op, *args)
-                launches[id(early)] = early, args[1]
-                return early
+                early, found = super().run(op, *args)
+                launches[id(early)] = early
+                return early, found
             return super().run(op, *args)
 
     def launch(*arrays):
-        if id(arrays[0]) in launches:
-            events.append(int((launches[id(arrays[0])][1] >= 0).sum()))
+        if isinstance(begun := arrays[0], Begun) and id(begun.early) in launches:
+            events.append(int((begun.found >= 0).sum()))
         mx.eval(arrays)
 
     launches, model.backend = {}, Noting()

@@ -22,7 +22,7 @@ from ..formats.adjacent import are_adjacent, bind_adjacent, make_adjacent
 from ..formats.draw import Draw
 from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from . import stacks
-from .joined import Joined
+from .joined import ALONE, Joined
 from .matvec import (
     MAX_TOKENS,
     TILE_ROWS,
@@ -150,18 +150,19 @@ class FewExperts(Op):
         routed: Sequence[Matrix],
         shared: Sequence[Matrix],
         shape: tuple[int, ...],
+        lookup: Joined = ALONE,
     ) -> mx.array:
         inputs, defines, table = self._bind(routed[2:], shared[2:], "WIDTH")
         count = "x_shape[0]" if self.tokens == MAX_TOKENS else "TOKENS"
         sizes, dots, resident = self._common(target.tuning)
         return target.launch(
             "experts_down",
-            inputs | {"x": hidden, "chosen": chosen},
+            {**inputs, "x": hidden, "chosen": chosen, **lookup.inputs},
             {"out": (shape, self.dtype)},
             groups=(self.width // TILE_ROWS, 1, 1),
             simds=_SIMDS,
             template=sizes | {"TABLE": table},
-            defines=defines | {"DOTS": dots, "COUNT": count},
+            defines={**defines, "DOTS": dots, "COUNT": count, **lookup.defines},
             resident=min(-(-self.width // (TILE_ROWS * target.tuning.cores)), resident),
         )[0]
 
@@ -175,7 +176,7 @@ class FewExperts(Op):
             for n, matrix in enumerate(matrices)
         ]
         inputs, books, table = bind_codebooks(*(matrix.format for *_, matrix in named))
-        defines: dict[str, str | float] = {}
+        defines: dict[str, str | float] = {"PLACE(expert)": "expert"}
         for (kind, n, matrix), book in zip(named, books, strict=True):
             name, adjacent = f"{kind.lower()}{n}", self.adjacent and kind == "SHARED"
             planes, bound = bind_adjacent(matrix, name, rows) if adjacent else matrix.bind(name)

@@ -44,14 +44,21 @@ class CudaBuffer(Buffer):
 
     def write(self, start: int, count: int, fill: Fill) -> None:
         fill(staged := _thread.pinned(count))
-        _thread.copy(self._address + start, staged.ctypes.data, count)
+        self._upload(start, staged)
 
     def copy(self, start: int, count: int, source: Any, offset: int) -> None:
-        _thread.copy(self._address + start, source._address + offset, count)
+        _thread.join()
+        to, held = c_void_p(self._address + start), c_void_p(source._address + offset)
+        _call("cuMemcpyAsync", to, held, c_size_t(count), _PER_THREAD_STREAM)
+        _call("cuStreamSynchronize", _PER_THREAD_STREAM)
 
     def read(self, start: int, count: int, file: File, offset: int) -> None:
-        staged = file.read(offset, count, _thread.pinned)
-        _thread.copy(self._address + start, staged.ctypes.data, count)
+        self._upload(start, file.read(offset, count, _thread.pinned))
+
+    def _upload(self, start: int, pinned: np.ndarray) -> None:
+        # One call that copies and waits, since after each the thread queues for Python's lock.
+        to, held = c_void_p(self._address + start), c_void_p(pinned.ctypes.data)
+        _call("cuMemcpyHtoD_v2_ptds", to, held, c_size_t(len(pinned)))
 
 
 class CudaMailbox(Mailbox):
@@ -154,11 +161,6 @@ class _Thread(threading.local):
         if count > len(self._pages):
             self._pages = _pinned(count)
         return self._pages[:count]
-
-    def copy(self, to: int, source: int, count: int) -> None:
-        self.join()
-        _call("cuMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(count), _PER_THREAD_STREAM)
-        _call("cuStreamSynchronize", _PER_THREAD_STREAM)
 
     def join(self) -> None:
         if not self._joined:

@@ -35,8 +35,8 @@ Outputs = tuple[mx.array, mx.array | None]
 class Begun(NamedTuple):
     """As in `ops/split_experts.py`."""
 
-    found: mx.array
     early: mx.array
+    found: mx.array
 
 
 def refusal(what: str) -> Error:
@@ -91,9 +91,8 @@ class StreamedMoE(MoE):
         matrices = pool.matrices(), self.shared_experts.matrices()
         if not are_few(backend, x, *matrices):
             return None
-        found = pool.found[self.layer][chosen]
         op = EarlyExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
-        return Begun(found, backend.run(op, x, found, weights, *matrices))
+        return Begun(*backend.run(op, x, chosen, weights, *matrices, pool.found[self.layer]))
 
     def finish(
         self, x: mx.array, chosen: mx.array, weights: mx.array, begun: Begun | None, step: Step
@@ -104,7 +103,7 @@ class StreamedMoE(MoE):
         pool, backend = self.stages.store.pools[self.layer], step.backend
         matrices = pool.matrices(), self.shared_experts.matrices()
         op = LateExperts.serving(backend.tuning, x, self.used, *matrices, self.limit)
-        return backend.run(op, x, pool.slots[self.layer][chosen], weights, *matrices, *begun)
+        return backend.run(op, x, chosen, weights, *matrices, pool.slots[self.layer], *begun)
 
     def _as_needed(self, x: mx.array, chosen: mx.array, weights: mx.array, step: Step) -> Outputs:
         store, layer = self.stages.store, self.layer

@@ -47,11 +47,17 @@ class Batch:
             threads.run(self._work)
         return self
 
-    def wait(self, helping: bool = True) -> None:
+    def help(self) -> None:
+        """Run jobs on this thread, which need not be woken first, until none is left waiting."""
+        try:
+            while job := self._next():
+                job()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._waiting.clear()
+
+    def wait(self) -> None:
         """Until no job is left or running. It raises what the first job to fail raised."""
-        # This thread is awake already, and the others take a while to wake.
-        if helping:
-            self._take_jobs()
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting and not self._running)
         if self._failure is not None:
@@ -67,20 +73,12 @@ class Batch:
         with self._changed:
             self._running += 1
         try:
-            self._take_jobs()
+            self.help()
         finally:
             with self._changed:
                 self._running -= 1
                 if not self._running:
                     self._changed.notify_all()
-
-    def _take_jobs(self) -> None:
-        try:
-            while job := self._next():
-                job()
-        except Exception as error:
-            self._failure = self._failure or error
-            self._waiting.clear()
 
     def _next(self) -> Job | None:
         try:

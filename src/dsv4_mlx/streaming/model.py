@@ -58,7 +58,7 @@ class Streaming:
             self._abandon_unfinished()
             self._unfinished = True
             try:
-                self.store.usage.age(0 if self.store.rehearsing else tokens)
+                self.store.begin_pass(0 if self.store.rehearsing else tokens)
                 yield
                 self.stages.close()
                 self.store.finish_reads()

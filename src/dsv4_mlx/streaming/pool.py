@@ -5,11 +5,14 @@ from __future__ import annotations
 import mlx.core as mx
 import numpy as np
 
+from ..ops.small_inputs import DEVICE_FROM
 from .buffers import Buffer
 from .slots import Slots
 from .sources import LayerExperts
 
 NONE = -1
+_RANKED = 128
+"""How many slots are ranked for eviction, beyond those that are needed at once."""
 
 
 class Pool(Slots):
@@ -27,23 +30,32 @@ class Pool(Slots):
         self._scores, self._stride = scores.reshape(-1), scores.shape[1]
         self._owners = np.full(count, NONE, np.int32)
         """Each is `layer * stride + expert`."""
+        self._victims: list[tuple[int, int, float]] = []
+        """Slots with their owners and scores when they were ranked, the least used last."""
         self._tables = np.zeros((2, *scores.shape), np.int32)
         self._slots, self._found = self._tables
-        self._published, self.stale = buffer(mx.zeros(self._tables.size, mx.int32)), True
-        mx.eval(rows := mx.split(self._published.array, 2 * len(scores)))
+        self._published = buffer(mx.zeros(self._tables.size + DEVICE_FROM, mx.int32))
+        starts, length = range(0, self._tables.size, self._stride), max(self._stride, DEVICE_FROM)
+        mx.eval(rows := [self._published.array[start : start + length] for start in starts])
         self.slots = rows[: len(scores)]
-        """For the GPU, by layer and as last published: the slot that each expert has or had."""
+        """For the GPU, by layer: the slot that each expert has, had or is being read into."""
         self.found = rows[len(scores) :]
-        """The same, with `NONE` for the experts that are on disk."""
+        """The same, with `NONE` for the experts that were not resident when it was published."""
+        self.stale = True
+        """Whether those two may be wrong. A resident expert that `found` lacks does no harm."""
 
     def find(self, layer: int, experts: np.ndarray) -> np.ndarray:
         """Their slots, with `NONE` for those that are not resident."""
         slots = self._slots[layer][experts]
         return np.where(self._owners[slots] == layer * self._stride + experts, slots, NONE)
 
-    def admit(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
-        self.stale = True
+    def reserve(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
+        """Empty those slots for these experts, none of which may be resident."""
+        self.evict(slots)
         self._slots[layer][experts] = slots
+
+    def admit(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
+        """The slots that were reserved for them have been filled."""
         self._owners[slots] = layer * self._stride + experts
 
     def evict(self, slots: np.ndarray | slice) -> None:
@@ -51,12 +63,36 @@ class Pool(Slots):
         self._owners[slots] = NONE
 
     def publish(self) -> None:
-        """Bring `slots` and `found` up to date, after which they are no longer `stale`."""
+        """Bring `slots` and `found` up to date."""
         taken = np.flatnonzero(self._owners != NONE)
         self._found.fill(NONE)
         self._found.reshape(-1)[self._owners[taken]] = taken
         self._published.put(0, self._tables)
         self.stale = False
+
+    def begin_pass(self) -> None:
+        """Call this when the scores have aged."""
+        self._victims, self.stale = [], True
+
+    def victims(self, count: int, spared: set[int]) -> np.ndarray:
+        """So many slots, as `least_used` would choose them.
+
+        Ranking takes as long as a tenth of a miss, so one ranking serves a pass while it lasts.
+        """
+        chosen: list[int] = []
+        while len(chosen) < count:
+            if not self._victims:
+                taken = np.array([*spared, *chosen], int)
+                slots, worth = self.least_used(min(count + _RANKED, self.count - len(taken)), taken)
+                ranked = zip(
+                    slots.tolist(), self._owners[slots].tolist(), worth.tolist(), strict=True
+                )
+                self._victims = list(ranked)[::-1]
+            slot, owner, score = self._victims.pop()
+            unused = self._owners[slot] == owner and (owner == NONE or self._scores[owner] <= score)
+            if unused and slot not in spared:
+                chosen.append(slot)
+        return np.array(chosen)
 
     def least_used(self, count: int, spared: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
         """So many slots and their owners' scores, from the lowest. Empty slots score below zero."""

@@ -89,15 +89,12 @@ class Segments:
             state, entry.arrays, routed = graphs[index](*arguments, state, entry.arrays)
             if index:
                 bring(index - 1)
-            layer, (found, early) = model.layers[index].ffn.layer, state.begun or (None, None)
-            store.publish(layer)
+            store.publish(model.layers[index].ffn.layer)
             overlap.hand_over(range(index, index + 1))
             store.mailbox.expect(routed)
-            store.launch([routed, state._replace(begun=None), found, entry.arrays])
+            store.launch([routed, state._replace(begun=None), entry.arrays])
             posted.append(routed)
-            # Nothing waits for this before the misses are read. It reads only the slots of hits,
-            # which that read spares, and the next launch comes after it.
-            mx.async_eval(early)
+            store.launch_on_hits(state.begun)
         output, mixed = graphs[-1](*arguments, state, {})
         bring(len(cache) - 1)
         store.launch(mixed)

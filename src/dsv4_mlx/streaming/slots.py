@@ -15,7 +15,9 @@ from ..models import Model
 from ..progress import amount
 from .buffers import Buffer
 from .jobs import Batch, Job
-from .sources import Files, LayerExperts
+from .sources import PIECE_BYTES, Files, LayerExperts
+
+_PIECES = 8
 
 
 @dataclass
@@ -83,11 +85,13 @@ class Load:
     ) -> None:
         self.experts, self.into, self.slots = experts, into, slots
         self._files = [files[name] for name in layer.files] if len(experts) else []
+        # Each read takes turns for Python's lock, so there are no more than keep the disk busy.
+        piece = max(PIECE_BYTES, len(experts) * layer.slot_bytes // _PIECES)
         reads = [
             read
             for stack, planes in zip(layer.stacks, into.planes, strict=True)
             for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True)
-            for read in stack.reads(files, expert, planes, slot)
+            for read in stack.reads(files, expert, planes, slot, piece)
         ]
         self._nbytes = sum(nbytes for _, nbytes in reads)
         self._batch = Batch([*(job for job, _ in reads), *copies])
@@ -95,6 +99,12 @@ class Load:
     def start(self) -> None:
         self._check_files()
         self._batch.start()
+
+    def help(self, counters: Counters) -> None:
+        """Read on the calling thread too, until every read is under way."""
+        started = time.perf_counter()
+        self._batch.help()
+        counters.wait_seconds += time.perf_counter() - started
 
     def finish(self, counters: Counters) -> None:
         started = time.perf_counter()

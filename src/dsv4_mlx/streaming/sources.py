@@ -21,7 +21,7 @@ from .jobs import Batch, Job, Threads
 
 MATRICES = ("w1", "w3", "w2")
 PIECE_BYTES = 1 << 20
-"""About how much one read takes. A miss is split so that even a single one uses several threads."""
+"""About how much the smallest read takes. Even a single miss is split over several threads."""
 
 _REPACKER = Threads(1, "dsv4-repack")
 """One thread, since MLX gives each thread that it runs on a GPU queue of its own."""
@@ -43,18 +43,21 @@ class Stack:
         self._rows = self.outline.rows
         self._widths = [plane.nbytes // self._rows for plane in self.outline.planes]
         """The bytes in a row of each plane."""
+        self._verbatim = self.entry.stored.verbatim
 
-    def reads(self, files: Files, expert: int, planes: Sequence[Buffer], slot: int) -> Reads:
-        """What puts that expert into `planes`, just as the loader would have made them."""
+    def reads(
+        self, files: Files, expert: int, planes: Sequence[Buffer], slot: int, piece: int
+    ) -> Reads:
+        """What puts that expert into `planes`, in reads of about `piece` bytes."""
         format, first = self.entry.stored.format, slot * self._rows
-        if names := self.entry.stored.verbatim:
-            for name, plane, width in zip(names, planes, self._widths, strict=True):
-                for file, offset, row, count in self._pieces(files, name, expert, width):
+        if self._verbatim:
+            for name, plane, width in zip(self._verbatim, planes, self._widths, strict=True):
+                for file, offset, row, count in self._pieces(files, name, expert, width, piece):
                     start = (first + row) * width
                     yield partial(plane.read, start, count * width, file, offset), count * width
         elif isinstance(format, BlockFormat) and format.arrange is None:
             width = sum(self._widths)
-            for file, offset, row, count in self._pieces(files, "weight", expert, width):
+            for file, offset, row, count in self._pieces(files, "weight", expert, width, piece):
                 job = partial(self._read_blocks, format, file, offset, planes, first + row, count)
                 yield job, count * width
         else:
@@ -63,12 +66,15 @@ class Stack:
             yield partial(_read_and_repack, files, alone, planes, slot), nbytes
 
     def _pieces(
-        self, files: Files, name: str, expert: int, width: int
+        self, files: Files, name: str, expert: int, width: int, piece: int
     ) -> Iterator[tuple[File, int, int, int]]:
         """The file, offset, first row and number of rows of each read of a stored plane."""
-        tensor, rows = self._part(name, expert), self._rows
+        tensors, rows = self.entry.stored.members[name], self._rows
+        tensor = tensors[expert if len(tensors) > 1 else 0]
         start = tensor.offset + (self.entry.half or 0) * rows * width
-        step = -(-rows // max(round(rows * width / PIECE_BYTES), 1))
+        if len(tensors) == 1:
+            start += expert * (tensor.nbytes // self.count)
+        step = -(-rows // max(round(rows * width / piece), 1))
         for row in range(0, rows, step):
             yield files[tensor.file], start + row * width, row, min(step, rows - row)
 
@@ -132,7 +138,7 @@ def _read_and_repack(files: Files, alone: Entry, planes: Sequence[Buffer], slot:
         mx.eval(arrays := [plane.view(mx.uint8) for plane in matrix.planes])
         made.extend(map(np.asarray, arrays))
 
-    Batch([repack]).start(_REPACKER).wait(helping=False)
+    Batch([repack]).start(_REPACKER).wait()
     for plane, values in zip(planes, made, strict=True):
         plane.put(slot * values.nbytes, values)
 

@@ -48,6 +48,7 @@ class ExpertStore:
         self._loads: dict[int, Load] = {}
         """By layer: the reads that are under way."""
         self._launched: list[Any] = []
+        self._on_hits: Any = None
         self.rehearsing = False
         """See `Streaming.rehearsal`."""
         self.compiled: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -76,6 +77,11 @@ class ExpertStore:
                 progress.update(int(sizes[number]))
         self.counters = counters
 
+    def begin_pass(self, tokens: int) -> None:
+        self.usage.age(tokens)
+        for pool in set(self.pools):
+            pool.begin_pass()
+
     def launch(self, arrays: Any) -> None:
         """Start computing `arrays`, which read slots."""
         self._launched.append(arrays)
@@ -83,6 +89,13 @@ class ExpertStore:
         # Scratch memory is freed only when the GPU is done with it, so at most two are in flight.
         if self._launched[1:]:
             mx.eval(self._launched.pop(0))
+
+    def launch_on_hits(self, arrays: Any) -> None:
+        """As `launch`, for work that reads only `Pool.found` and the hits of the layer that is
+        brought next. The reads of that layer spare those, and so need not wait for it.
+        """
+        self._on_hits = arrays
+        mx.async_eval(arrays)
 
     def wait_for_readers(self) -> None:
         # Taken off the list first, or one launch that fails would fail every later call.
@@ -116,14 +129,19 @@ class ExpertStore:
         if self._loads and len(self._promised(pool)) + len(experts) > pool.count:
             self.finish_reads()
         self._request(layer, experts)
+        if load := self._loads.get(layer):
+            load.help(self.counters)
+        # While the disk is busy. The tables already have the slots that are being filled.
+        self.publish(layer)
         read += self._finish(layer)
         self.counters.hits += max(len(experts) - read, 0)
-        self.publish(layer)
 
     def publish(self, layer: int) -> None:
         """Tell the GPU where that layer's experts are. It costs nothing if none has moved."""
         if (pool := self.pools[layer]).stale:
             self.wait_for_readers()
+            on_hits, self._on_hits = self._on_hits, None
+            mx.eval(on_hits)
             pool.publish()
 
     def finish_reads(self) -> None:
@@ -147,10 +165,8 @@ class ExpertStore:
         if not len(missing := experts[held == NONE]):
             return
         self.wait_for_readers()
-        spared = np.array([*held[held != NONE], *self._promised(pool)], int)
-        slots, scores = pool.least_used(len(missing), spared)
-        assert scores[-1] < np.inf
-        pool.evict(slots)
+        slots = pool.victims(len(missing), {*held.tolist(), *self._promised(pool)} - {NONE})
+        pool.reserve(layer, missing, slots)
         self._loads[layer] = Load(self.files, self.layers[layer], missing, pool, slots)
         self._loads[layer].start()
 
