@@ -65,7 +65,10 @@ def test_the_workloads_reach_every_field_at_the_real_widths(config, layout, monk
     monkeypatch.setattr(sample, "fill_randomly", partial(fill_randomly, lazy=True))
     monkeypatch.setattr(rig, "filled_cache", lambda *_: None)
     made = sample.sample_of(config, LAYOUTS[layout], mx.bfloat16, Backend(Target("metal", METAL)))
-    calls = Rig(made, WORKLOADS, None).calls
+    calls = (made_rig := Rig(made, WORKLOADS, None)).calls
+    # Repeated, V4.1's layers would score only the candidates that the first time through left.
+    longest = max(len(model.layers) for model in made_rig._models.values())
+    assert longest == len(made.model.layers) * (1 if config is SHORT_V41 else 3)
     idle = {
         field
         for field, values in CANDIDATES.items()

@@ -31,6 +31,10 @@ class Workload(NamedTuple):
     repeats: int = 1
     """How often a pass goes through the sample's layers. More dilute a step's fixed costs."""
 
+    def in_proportion(self) -> Workload:
+        """The same work with the head after every time through the layers, as in the model."""
+        return self._replace(passes=self.passes * self.repeats, repeats=1)
+
 
 # A host's speed changes from one moment to the next, so two tables take many short turns.
 WORKLOADS = (
@@ -61,7 +65,7 @@ class Rig:
         longest = max(workload.tokens * workload.passes for workload in workloads)
         room = self._model.config.max_position_embeddings - longest
         self.context = max(min(CONTEXT, room), 1)
-        self._models = {w.repeats: _repeated(self._model, w.repeats) for w in workloads}
+        self._models = {1: self._model} | {w.repeats: self._repeated(w) for w in workloads}
         self._caches = {n: filled_cache(model, self.context) for n, model in self._models.items()}
         self._tokens = Draw().integers(0, sample.vocabulary, 1, longest)
         self._calls: dict[tuple[Tuning, Workload], frozenset[Call]] = {}
@@ -69,9 +73,7 @@ class Rig:
     def calls(self, table: Tuning, workload: Workload) -> frozenset[Call]:
         """The ops of a pass, each with the settings of its launches. Nothing is computed."""
         if (table, workload) not in self._calls:
-            dry = DryRun(replace(self._target, tuning=table))
-            outline_pass(self._model, dry, Size(1, workload.tokens, self.context))
-            self._calls[table, workload] = frozenset(dry.calls)
+            self._calls[table, workload] = self._outline(self._model, table, workload)
         return self._calls[table, workload]
 
     def faults(self, table: Tuning, like: Tuning, ops: Iterable[Op]) -> Iterator[str | None]:
@@ -97,11 +99,23 @@ class Rig:
             # Plain decoding builds a step while the one before runs. Other passes are waited for.
             (mx.async_eval if workload.tokens == 1 else mx.eval)(tokens)
         mx.eval(tokens)
-        return (self.clock() - start) / workload.passes / workload.repeats
+        repeats = len(model.layers) / len(self._model.layers)
+        return (self.clock() - start) / workload.passes / repeats
 
+    def _outline(self, model: Model, table: Tuning, workload: Workload) -> frozenset[Call]:
+        dry = DryRun(replace(self._target, tuning=table))
+        outline_pass(model, dry, Size(1, workload.tokens, self.context))
+        return frozenset(dry.calls)
 
-def _repeated(model: Model, times: int) -> Model:
-    """A model with the same weights, which goes through its layers so many times."""
-    longer = copy.copy(model)
-    longer.layers, longer.runner = model.layers * times, copy.deepcopy(model.runner)
-    return longer
+    def _repeated(self, workload: Workload) -> Model:
+        """The sample with its layers repeated, unless they would then launch something else.
+
+        V4.1's would, since its lower layers would find the candidates that an upper one left.
+        """
+        model, table = self._model, self._target.tuning
+        if workload.repeats == 1:
+            return model
+        longer = copy.copy(model)
+        longer.layers, longer.runner = model.layers * workload.repeats, copy.deepcopy(model.runner)
+        alike = self._outline(longer, table, workload) == self._outline(model, table, workload)
+        return longer if alike else model

@@ -1,4 +1,4 @@
-"""Tries one choice at a time against the best table so far, until none wins or time is up."""
+"""Tries each choice against the best table so far, until none wins or time is up."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ from .rig import Rig, Workload
 _FEWEST_ROUNDS = 6
 _SHORTEST_RACE = 0.25
 """In seconds. Where rounds are quick, a few that agree by chance must not decide."""
-_PATIENCE = ((_FEWEST_ROUNDS, 20), (30, 1.5))
-"""A choice that has not won is given up after so many rounds and seconds, by either pair."""
+_LONGEST_RACE = 20
+"""Seconds, after which a choice that has had its fewest rounds and not won is given up."""
+_USUAL_ROUNDS, _USUAL_RACE = 30, 1.0
+"""After so many rounds and seconds, only a choice that looks faster goes on."""
+_PROMISING_RACE = 6
 _ROUNDS_TO_LOSE = 3
 _ERRORS_TO_WIN = 5
 """In standard errors. It is high because every candidate, workload and round is another chance
@@ -89,7 +92,7 @@ class Search:
         for workload in self._rig.workloads:
             # The first round may have to trace a step again.
             _, *rounds = (
-                [self._rig.seconds(table, workload) for table in tables]
+                [self._rig.seconds(table, workload.in_proportion()) for table in tables]
                 for _ in range(_FINAL_ROUNDS + 1)
             )
             medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
@@ -136,11 +139,14 @@ class Search:
                 order = (self.best, table) if count % 2 else (table, self.best)
                 times = {each: self._seconds(each, workload) for each in order}
                 gains.append(math.log(times[self.best] / times[table]))
-            if (spent := self._rig.clock() - began) < _SHORTEST_RACE:
+            if (spent := self._rig.clock() - began) < _SHORTEST_RACE or count < _ROUNDS_TO_LOSE:
                 continue
-            if count >= _ROUNDS_TO_LOSE and (wins := _verdict(samples)) is not None:
+            if (wins := _verdict(samples)) is not None:
                 break
-            if any(count >= rounds and spent > seconds for rounds, seconds in _PATIENCE):
+            if count >= _FEWEST_ROUNDS and spent > _LONGEST_RACE:
+                break
+            promising = spent < _PROMISING_RACE and _bound(_overall(samples), -1) > _LEAST_GAIN
+            if count >= _USUAL_ROUNDS and spent > _USUAL_RACE and not promising:
                 break
         return bool(wins), {w: _bound(gains) for w, gains in samples.items()}
 
@@ -167,10 +173,15 @@ def _small_gains(trials: Sequence[Trial]) -> dict[str, Any]:
     return {field: new for trial in promising for field, (_, new) in trial.changes.items()}
 
 
+def _overall(samples: Mapping[Workload, list[float]]) -> list[float]:
+    """Each round's gain over all the workloads."""
+    weights = [workload.weight for workload in samples]
+    return list(np.average(list(samples.values()), axis=0, weights=weights))
+
+
 def _verdict(samples: Mapping[Workload, list[float]]) -> bool | None:
     """Whether these gains are a win; None while more rounds could tell."""
-    weights = [workload.weight for workload in samples]
-    overall = [statistics.fmean(each, weights) for each in zip(*samples.values(), strict=True)]
+    overall = _overall(samples)
     if _bound(overall, _ERRORS_TO_LOSE) < 0 or all(
         _bound(gains, _ERRORS_TO_LOSE) < _LEAST_GAIN for gains in samples.values()
     ):
@@ -187,9 +198,9 @@ def _verdict(samples: Mapping[Workload, list[float]]) -> bool | None:
 def _bound(gains: list[float], errors: float = 0) -> float:
     """The trimmed mean, plus so many of its standard errors, as in Yuen's test.
 
-    The extreme rounds are trimmed because one stall of the host would otherwise hide any gain.
+    The extreme rounds are trimmed because stalls of the host would otherwise hide any gain.
     """
-    ordered, cut = np.sort(gains), len(gains) // _FEWEST_ROUNDS
+    ordered, cut = np.sort(gains), len(gains) // (_FEWEST_ROUNDS if len(gains) < 20 else 4)
     middle = ordered[cut : len(gains) - cut]
     spread = np.clip(ordered, middle[0], middle[-1]).var() * len(gains)
     return float(middle.mean() + errors * math.sqrt(spread / len(middle) / (len(middle) - 1)))
