@@ -35,14 +35,16 @@ from dsv4_mlx.checkpoint.sources import locate
 from dsv4_mlx.models import Model
 from dsv4_mlx.ops.route import Route
 from dsv4_mlx.streaming.budget import Budget
+from dsv4_mlx.streaming.files import DISK_BLOCK
 from dsv4_mlx.streaming.jobs import READERS
-from dsv4_mlx.streaming.slots import Counters
-from dsv4_mlx.streaming.sources import PIECE_BYTES
+from dsv4_mlx.streaming.slots import Counters, Load
 from dsv4_mlx.streaming.speed import disk_speed
 from dsv4_mlx.streaming.store import ExpertStore
 
 _TRIAL_BYTES = 1e9
 _ROUNDS = 5
+_SETTLING = 16
+"""Untimed steps after the pool is filled."""
 
 
 def disk(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
@@ -52,9 +54,9 @@ def disk(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     print(f"Medians of {_ROUNDS} rounds that take turns with fio, in GB/s")
     print(f"{'misses at once':>15}{'ours':>7}{'fio':>7}{'ratio':>7}{'fio, huge pages':>17}")
     for burst in (1, budget.used, store.layers[0].count):
-        reads = min(round(burst * store.layers[0].slot_bytes / PIECE_BYTES), READERS.count)
+        sizes = _sizes_read(store, burst)
         rounds = [
-            (_read_misses(store, burst), _fio(store, reads, False), _fio(store, reads, True))
+            (_read_misses(store, burst), _fio(store, sizes, False), _fio(store, sizes, True))
             for _ in range(_ROUNDS)
         ]
         ours, plain, huge = np.median(rounds, axis=0) / 1e9
@@ -66,7 +68,13 @@ def disk(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
             store.bring(layer, store.note(layer, routed[layer][None]))
 
     trace = _trace(args, store)
-    _replay(store, checkpoint, [partial(bring, routed) for routed in trace], resident=0)
+    _replay(store, checkpoint, trace, [partial(bring, routed) for routed in trace], resident=0)
+
+
+def _sizes_read(store: ExpertStore, burst: int) -> list[int]:
+    """Of the reads that bring so many experts of one layer."""
+    experts = np.arange(burst)
+    return Load(store.files, store.layers[0], experts, store.pools[0], experts).sizes
 
 
 def _read_misses(store: ExpertStore, burst: int) -> float:
@@ -85,15 +93,16 @@ def _read_misses(store: ExpertStore, burst: int) -> float:
     return (store.counters.bytes_read - before) / (time.perf_counter() - started)
 
 
-def _fio(store: ExpertStore, reads: int, huge_pages: bool) -> float:
-    """Bytes a second with so many uncached reads under way, or NaN if fio is not installed."""
+def _fio(store: ExpertStore, sizes: list[int], huge_pages: bool) -> float:
+    """Bytes a second with as many uncached reads of that size under way; NaN without fio."""
     if not shutil.which("fio"):
         return float("nan")
+    reads, size = min(len(sizes), READERS.count), round(np.mean(sizes) / DISK_BLOCK) * DISK_BLOCK
     path = str(max(store.files.values(), key=lambda file: file.path.stat().st_size).path)
     command = ["fio", "--name=misses", "--filename=" + path.replace(":", r"\:"), "--readonly"]
     command += ["--rw=randread", "--direct=1", "--ioengine=psync", "--randrepeat=0", "--thread"]
     command += [
-        f"--bs={PIECE_BYTES}",
+        f"--bs={size}",
         f"--numjobs={reads}",
         f"--io_size={_TRIAL_BYTES // reads:.0f}",
     ]
@@ -122,8 +131,11 @@ def _within_limit(
 ) -> None:
     if not model.streaming:
         raise SystemExit("The model fits, so nothing streams. Pass a smaller --memory-gb.")
-    store, cache = model.streaming.store, model.make_cache()
-    prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, (2, args.context // 2))
+    store, size = model.streaming.store, args.context // 2
+    cache = (
+        model.make_cache() if args.prompts == 2 else filled_cache(model, (2 - args.prompts) * size)
+    )
+    prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, (args.prompts, size))
     for prompt in prompts:
         _leave_page_cache(store)
         before, started = model.streaming.counters(), time.perf_counter()
@@ -136,15 +148,18 @@ def _within_limit(
             flush=True,
         )
     trace = _trace(args, store)
+    store.usage.scores[:] = 0
     # Token n is routed as the trace's nth, by tables like those of the hashed layers.
     for number, layer in enumerate(model.layers):
         gate = layer.ffn.gate
         experts, used, _, scale = gate.settings.args
         gate.settings = partial(Route, experts, used, True, scale)
-        gate.tid2eid = mx.array(np.resize(trace[:, number], (model.config.vocab_size, used)))
+        # The sum is in the GPU's own memory. On CUDA, an array from the host is paged in as used.
+        gate.tid2eid = mx.array(np.resize(trace[:, number], (model.config.vocab_size, used))) + 0
+        mx.eval(gate.tid2eid)
     model.runner.hash_tables.clear()
     steps = [partial(_step, model, cache, token) for token in range(len(trace))]
-    _replay(store, checkpoint, steps, resident)
+    _replay(store, checkpoint, trace, steps, resident)
 
 
 def _resident_seconds(checkpoint: Checkpoint, args: argparse.Namespace) -> float:
@@ -171,9 +186,19 @@ def _trace(args: argparse.Namespace, store: ExpertStore) -> np.ndarray:
 
 
 def _replay(
-    store: ExpertStore, checkpoint: Checkpoint, steps: list[Callable[[], None]], resident: float
+    store: ExpertStore,
+    checkpoint: Checkpoint,
+    trace: np.ndarray,
+    steps: list[Callable[[], None]],
+    resident: float,
 ) -> None:
-    for step in steps[: routing.WARM_UP]:
+    """The pool starts as after a restart, with the experts that the trace's start used most."""
+    for routed in trace[: routing.WARM_UP - _SETTLING]:
+        store.begin_pass(1)
+        for layer, experts in enumerate(routed):
+            store.note(layer, experts[None])
+    store.open({layer.layout: store.pools[n].count for n, layer in enumerate(store.layers)})
+    for step in steps[routing.WARM_UP - _SETTLING : routing.WARM_UP]:
         step()
     tensors = [tensor for layer in store.layers for tensor in layer.tensors]
     speed = np.median([disk_speed(checkpoint.folder.path, tensors) for _ in range(_ROUNDS)])
@@ -206,6 +231,13 @@ def main() -> None:
     parser.add_argument("--layout", choices=list(LAYOUTS), default="q2", help="that of --model")
     parser.add_argument("--memory-gb", type=float, nargs="+", default=[27, 48])
     parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument(
+        "--prompts",
+        type=int,
+        choices=[0, 1, 2],
+        default=2,
+        help="with fewer, random rows come first",
+    )
     parser.add_argument("--tokens", type=int, default=128, help="how many decode steps to time")
     default = Path(__file__).resolve().parents[2] / "shared" / "routing"
     parser.add_argument(

@@ -3,12 +3,14 @@
 import errno
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
 import pytest
 import streamed
 from scripted import running
+from small_model import References
 from streamed import load_model, tokens
 
 import dsv4_mlx
@@ -90,6 +92,27 @@ def test_a_fault_in_the_middle_of_a_pass(folder, resident, short_sweeps, monkeyp
             model(tokens(count), cache)
     assert not cache[0].offset
     assert streamed.same(model(tokens(4), cache), resident(tokens(4), resident.make_cache()))
+
+
+@pytest.mark.parametrize("launch", range(4))
+def test_after_ctrl_c_at_a_launch_another_thread_goes_on(folder, resident, monkeypatch, launch):
+    model, async_eval, calls = streamed.load(folder, 8), mx.async_eval, iter(range(99))
+    if model.backend.target is None:
+        model.backend = References()
+        monkeypatch.setattr(mx, "compile", lambda function: function)
+
+    def interrupted(*arrays):
+        if next(calls, None) == launch:
+            raise KeyboardInterrupt
+        async_eval(*arrays)
+
+    want = streamed.read_in_turns(resident, [1])
+    monkeypatch.setattr(mx, "async_eval", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(tokens(1, seed=5), model.make_cache())
+    with ThreadPoolExecutor(1) as other:
+        got = other.submit(streamed.read_in_turns, model, [1]).result()
+    assert np.allclose(got, want, atol=1e-4)
 
 
 @pytest.mark.parametrize("draft", [False, True])

@@ -1,6 +1,7 @@
 """What is read, what is kept, and when."""
 
 import json
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -12,9 +13,10 @@ import streamed
 from small_model import References
 from streamed import EXPERT_BYTES, tokens
 
+from dsv4_mlx.checkpoint.tensors import Tensor
 from dsv4_mlx.ops.split_experts import EarlyExperts
 from dsv4_mlx.streaming.experts import Begun
-from dsv4_mlx.streaming.files import File
+from dsv4_mlx.streaming.files import File, huge_pages
 from dsv4_mlx.streaming.store import ExpertStore
 from dsv4_mlx.streaming.usage import HALF_LIFE, Usage
 
@@ -129,3 +131,23 @@ def test_a_step_starts_on_its_hits_before_it_waits_for_its_misses(folder, monkey
     for _ in range(2):
         model(tokens(1), model.make_cache())
     assert events == [0, "read"] * 3 + [2, "read"] * 3
+
+
+@pytest.mark.parametrize(
+    ("offset", "skew", "direct"), [(8192, 0, True), (32, 0, False), (0, 16, False)]
+)
+def test_the_disk_gets_only_aligned_reads_and_those_need_no_copy(
+    tmp_path, monkeypatch, offset, skew, direct
+):
+    (tmp_path / "data").write_bytes(data := np.random.RandomState(0).bytes(1 << 16))
+    file, reads = File(tmp_path / "data", [Tensor("", "U8", (1 << 16,), 1 << 16, "data")]), []
+    into, preadv = huge_pages(1)[skew : skew + 8192], os.preadv
+
+    def noted(descriptor, buffers, at):
+        reads.append((np.asarray(buffers[0]).ctypes.data, len(buffers[0]), at))
+        return preadv(descriptor, buffers, at)
+
+    monkeypatch.setattr(os, "preadv", noted)
+    file.read_into(into, offset)
+    assert into.tobytes() == data[offset : offset + 8192] and not np.any(np.array(reads) % 4096)
+    assert (reads[0][0] == into.ctypes.data) == direct

@@ -8,7 +8,7 @@ aligned:
 - Otherwise each block's float16 scales, and any odd bytes, move to the end of its row.
 - If the row's size is still no multiple of 16, the scales go into a second array.
 
-Streamed experts in q2's two types are not repacked, so that a read can go straight into its slot.
+Streamed experts in q2's two types are not repacked, so that a miss is only read.
 
 The arrays are uint32, and as few as possible: every argument of a kernel launch costs host time,
 and MLX commits a command buffer once its ops have touched enough elements, whatever their size.

@@ -73,7 +73,6 @@ class CudaMailbox(Mailbox):
         _call("cuMemHostGetDevicePointer_v2", byref(address), host, c_uint(0))
         self._address = mx.array([address.value or 0], mx.uint64) + 0
         mx.eval(self._address)
-        self._expected: list[mx.array] = []
 
     def post(self, array: mx.array) -> mx.array:
         if not 0 < array.size <= _MAIL:
@@ -84,9 +83,7 @@ class CudaMailbox(Mailbox):
         )
 
     def expect(self, posted: mx.array) -> None:
-        # After Ctrl-C an earlier array may still be on its way, and would pass for this one.
-        earlier, self._expected = self._expected, [posted]
-        mx.eval(earlier)
+        super().expect(posted)
         self._numbers[: posted.size] = _EMPTY
 
     def receive(self, posted: mx.array) -> np.ndarray:
@@ -98,7 +95,6 @@ class CudaMailbox(Mailbox):
             if time.perf_counter() > give_up:
                 mx.eval(posted)
                 break
-        self._expected = []
         return numbers.reshape(posted.shape).copy()
 
 

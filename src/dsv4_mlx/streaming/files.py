@@ -18,6 +18,7 @@ import xxhash
 from ..checkpoint.tensors import Tensor
 from ..errors import Error
 
+DISK_BLOCK = 4096
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
 _PAGE = mmap.PAGESIZE
@@ -52,16 +53,16 @@ class File:
 
     def read_into(self, into: np.ndarray, offset: int) -> None:
         """Any thread may call this and `read`. Trust the bytes only after a later `check`."""
-        if sys.platform == "darwin":
-            self._fill(into, offset, len(into))
-        else:
+        # Linux refuses an uncached read that is not aligned, and macOS takes it through its cache.
+        if (offset | len(into) | into.ctypes.data) % DISK_BLOCK:
             np.copyto(into, self.read(offset, len(into)))
+        else:
+            self._fill(into, offset, len(into))
 
     def read(
         self, offset: int, count: int, room: Callable[[int], np.ndarray] = _own_pages
     ) -> np.ndarray:
         """Those bytes, in pages from `room`, which the calling thread's next read uses again."""
-        # Whole pages into whole pages: Linux allows no other uncached read, and macOS is faster so.
         skipped = offset % _PAGE
         pages = room(-(-(skipped + count) // _PAGE) * _PAGE)
         self._fill(pages, offset - skipped, skipped + count)

@@ -47,15 +47,6 @@ class Batch:
             threads.run(self._work)
         return self
 
-    def help(self) -> None:
-        """Run jobs on this thread, which need not be woken first, until none is left waiting."""
-        try:
-            while job := self._next():
-                job()
-        except Exception as error:
-            self._failure = self._failure or error
-            self._waiting.clear()
-
     def wait(self) -> None:
         """Until no job is left or running. It raises what the first job to fail raised."""
         with self._changed:
@@ -73,7 +64,11 @@ class Batch:
         with self._changed:
             self._running += 1
         try:
-            self.help()
+            while job := self._next():
+                job()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._waiting.clear()
         finally:
             with self._changed:
                 self._running -= 1

@@ -9,12 +9,16 @@ import numpy as np
 class Mailbox:
     """For unified memory. It carries one int32 array at a time, by three calls in this order."""
 
+    expected: mx.array | None = None
+    """After an error, wait for this: it may still be on its way, and would pass for the next."""
+
     def post(self, array: mx.array) -> mx.array:
         """What to compute so that `array` arrives. It may be part of a compiled graph."""
         return array
 
     def expect(self, posted: mx.array) -> None:
         """Call this just before `posted` is launched."""
+        self.expected = posted
 
     def receive(self, posted: mx.array) -> np.ndarray:
         """Wait for the array. The rest of its launch may still be running."""

@@ -103,7 +103,7 @@ class Streaming:
     def _abandon_unfinished(self) -> None:
         if self._unfinished:
             self.stages.abandon()
-            self.store.abandon_reads()
+            self.store.abandon()
             self._unfinished = False
 
 

@@ -19,7 +19,8 @@ class Pool(Slots):
     """Shared by all the layers of one layout.
 
     An expert is resident only if its slot and the slot's owner agree. So one assignment to the
-    owners moves it in or out, and Ctrl-C cannot leave the two half updated.
+    owners moves it in or out, and Ctrl-C cannot leave the two half updated. At worst `found` then
+    lacks a resident expert, which is computed with the misses.
     """
 
     def __init__(
@@ -32,52 +33,50 @@ class Pool(Slots):
         """Each is `layer * stride + expert`."""
         self._victims: list[tuple[int, int, float]] = []
         """Slots with their owners and scores when they were ranked, the least used last."""
-        self._tables = np.zeros((2, *scores.shape), np.int32)
-        self._slots, self._found = self._tables
-        self._published = buffer(mx.zeros(self._tables.size + DEVICE_FROM, mx.int32))
-        starts, length = range(0, self._tables.size, self._stride), max(self._stride, DEVICE_FROM)
+        self._tables = np.zeros(2 * scores.size + DEVICE_FROM, np.int32)
+        self._slots = self._tables[: scores.size].reshape(scores.shape)
+        # An owner of NONE indexes the padding at its end.
+        self._found = self._tables[scores.size :]
+        self._found.fill(NONE)
+        self._published = buffer(mx.zeros(self._tables.size, mx.int32))
+        starts, length = range(0, 2 * scores.size, self._stride), max(self._stride, DEVICE_FROM)
         mx.eval(rows := [self._published.array[start : start + length] for start in starts])
         self.slots = rows[: len(scores)]
-        """For the GPU, by layer: the slot that each expert has, had or is being read into."""
+        """For the GPU, by layer: the slot that each expert has, or last had."""
         self.found = rows[len(scores) :]
-        """The same, with `NONE` for the experts that were not resident when it was published."""
+        """The same, with `NONE` for the experts that are on disk."""
         self.stale = True
-        """Whether those two may be wrong. A resident expert that `found` lacks does no harm."""
+        """Whether an expert has moved since those two were published."""
 
     def find(self, layer: int, experts: np.ndarray) -> np.ndarray:
         """Their slots, with `NONE` for those that are not resident."""
         slots = self._slots[layer][experts]
         return np.where(self._owners[slots] == layer * self._stride + experts, slots, NONE)
 
-    def reserve(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
-        """Empty those slots for these experts, none of which may be resident."""
-        self.evict(slots)
-        self._slots[layer][experts] = slots
-
     def admit(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
-        """The slots that were reserved for them have been filled."""
-        self._owners[slots] = layer * self._stride + experts
+        self.stale, owners = True, layer * self._stride + experts
+        self._slots[layer][experts] = slots
+        self._owners[slots] = owners
+        self._found[owners] = slots
 
     def evict(self, slots: np.ndarray | slice) -> None:
         self.stale = True
+        self._found[self._owners[slots]] = NONE
         self._owners[slots] = NONE
 
     def publish(self) -> None:
-        """Bring `slots` and `found` up to date."""
-        taken = np.flatnonzero(self._owners != NONE)
-        self._found.fill(NONE)
-        self._found.reshape(-1)[self._owners[taken]] = taken
         self._published.put(0, self._tables)
         self.stale = False
 
-    def begin_pass(self) -> None:
+    def forget_ranking(self) -> None:
         """Call this when the scores have aged."""
-        self._victims, self.stale = [], True
+        self._victims = []
 
     def victims(self, count: int, spared: set[int]) -> np.ndarray:
-        """So many slots, as `least_used` would choose them.
+        """So many of the least used slots.
 
         Ranking takes as long as a tenth of a miss, so one ranking serves a pass while it lasts.
+        Slots that have been used or refilled since are passed over.
         """
         chosen: list[int] = []
         while len(chosen) < count:

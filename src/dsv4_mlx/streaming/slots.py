@@ -93,18 +93,12 @@ class Load:
             for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True)
             for read in stack.reads(files, expert, planes, slot, piece)
         ]
-        self._nbytes = sum(nbytes for _, nbytes in reads)
+        self.sizes = [nbytes for _, nbytes in reads]
         self._batch = Batch([*(job for job, _ in reads), *copies])
 
     def start(self) -> None:
         self._check_files()
         self._batch.start()
-
-    def help(self, counters: Counters) -> None:
-        """Read on the calling thread too, until every read is under way."""
-        started = time.perf_counter()
-        self._batch.help()
-        counters.wait_seconds += time.perf_counter() - started
 
     def finish(self, counters: Counters) -> None:
         started = time.perf_counter()
@@ -112,7 +106,7 @@ class Load:
         self._check_files()
         counters.wait_seconds += time.perf_counter() - started
         counters.misses += len(self.experts)
-        counters.bytes_read += self._nbytes
+        counters.bytes_read += sum(self.sizes)
 
     def cancel(self) -> None:
         self._batch.cancel()

@@ -16,7 +16,7 @@ from ..checkpoint.tensors import Tensor
 from ..formats.blocks import UNMOVED, BlockFormat
 from ..formats.matrix import Matrix
 from .buffers import Buffer
-from .files import File
+from .files import DISK_BLOCK, File
 from .jobs import Batch, Job, Threads
 
 MATRICES = ("w1", "w3", "w2")
@@ -74,7 +74,9 @@ class Stack:
         start = tensor.offset + (self.entry.half or 0) * rows * width
         if len(tensors) == 1:
             start += expert * (tensor.nbytes // self.count)
-        step = -(-rows // max(round(rows * width / piece), 1))
+        # Pieces are whole disk blocks, so those of an aligned tensor need no copy.
+        unit = DISK_BLOCK // math.gcd(DISK_BLOCK, width)
+        step = -(-rows // (unit * max(round(rows * width / piece), 1))) * unit
         for row in range(0, rows, step):
             yield files[tensor.file], start + row * width, row, min(step, rows - row)
 

@@ -142,7 +142,6 @@ class Stages:
             if stage.slots is (pool := self.store.pools[layer]):
                 # The others stay where they are, until their slots are needed.
                 rest = stage.experts[pool.find(layer, stage.experts) == NONE]
-                pool.reserve(layer, rest, stage.first + rest)
                 pool.admit(layer, rest, stage.first + rest)
         del self._open[layer]
 
@@ -157,7 +156,7 @@ class Stages:
         slots, worth = pool.least_used(len(experts), spared=slice(room, None))
         better = scores[experts] > worth
         experts, slots = experts[better], slots[better]
-        pool.reserve(layer, experts, slots)
+        pool.evict(slots)
         self._keeping = Batch(pool.copies(slots, stage.slots, stage.first + experts))
         self._keeping.start().wait()
         pool.admit(layer, experts, slots)

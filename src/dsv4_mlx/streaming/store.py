@@ -3,10 +3,12 @@
 MLX does not see writes to a slot, so one rule keeps results exact: whatever reads slots is handed
 to `launch` as soon as they are filled, and no slot is filled until those launches have finished.
 No lazy graph, such as a step that mlx-lm builds ahead, is therefore left waiting to read a slot.
+Only `launch_on_hits` runs beside reads, which spare its slots.
 """
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -61,6 +63,7 @@ class ExpertStore:
             holder.drop()
         self.pools, self.nbytes, counters = [], self.budget.nbytes(slots), replace(self.counters)
         wire_memory()
+        mx.synchronize()  # Until then, finished launches may hold the old pools.
         mx.clear_cache()
         scores, wanted = self.usage.scores, np.zeros(self.usage.scores.shape, bool)
         pools = {}
@@ -80,7 +83,7 @@ class ExpertStore:
     def begin_pass(self, tokens: int) -> None:
         self.usage.age(tokens)
         for pool in set(self.pools):
-            pool.begin_pass()
+            pool.forget_ranking()
 
     def launch(self, arrays: Any) -> None:
         """Start computing `arrays`, which read slots."""
@@ -129,12 +132,9 @@ class ExpertStore:
         if self._loads and len(self._promised(pool)) + len(experts) > pool.count:
             self.finish_reads()
         self._request(layer, experts)
-        if load := self._loads.get(layer):
-            load.help(self.counters)
-        # While the disk is busy. The tables already have the slots that are being filled.
-        self.publish(layer)
         read += self._finish(layer)
         self.counters.hits += max(len(experts) - read, 0)
+        self.publish(layer)
 
     def publish(self, layer: int) -> None:
         """Tell the GPU where that layer's experts are. It costs nothing if none has moved."""
@@ -148,11 +148,16 @@ class ExpertStore:
         for layer in list(self._loads):
             self._finish(layer)
 
-    def abandon_reads(self) -> None:
-        """Their slots stay empty, since only a read that has finished gives a slot an owner."""
+    def abandon(self) -> None:
+        """After an error. Slots being read stay empty: only a finished read gives one an owner."""
         for load in self._loads.values():
             load.cancel()
         self._loads = {}
+        # Ctrl-C may have come before one of these was launched, and no other thread could run it.
+        for arrays in (*self._launched, self._on_hits, self.mailbox.expected):
+            with contextlib.suppress(RuntimeError):
+                mx.eval(arrays)
+        self._launched, self._on_hits, self.mailbox.expected = [], None, None
 
     def _promised(self, pool: Pool) -> list[int]:
         """The slots that are being filled."""
@@ -166,7 +171,7 @@ class ExpertStore:
             return
         self.wait_for_readers()
         slots = pool.victims(len(missing), {*held.tolist(), *self._promised(pool)} - {NONE})
-        pool.reserve(layer, missing, slots)
+        pool.evict(slots)
         self._loads[layer] = Load(self.files, self.layers[layer], missing, pool, slots)
         self._loads[layer].start()
 
