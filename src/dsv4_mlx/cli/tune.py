@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     print("```")
     describe_machine()
     print(f"model     {subject}")
-    print(f"timed     one layer of each kind, at a context of {rig.context:,} tokens")
+    print(f"timed     layers of each kind, at a context of {rig.context:,} tokens")
     print("\n".join(report.lines(sample, limits, times, trials)))
     ending = "Tried every choice" if search.finished else "Ran out of --minutes with choices left"
     print(f"\n{ending}, in {perf_counter() - began:.0f} s.\n```")
