@@ -18,9 +18,10 @@ from dsv4_mlx.ops.products import exact_product
 
 @pytest.mark.parametrize("format", [A2, FP8, Q8, Nvfp4(scaled=True)], ids=lambda f: f.label)
 def test_the_planes_keep_their_values_and_take_no_more_memory(format):
-    apart = random_matrix(format, Draw(), 2, 512, 384)
+    apart = random_matrix(format, Draw(), 2, 2048, 384)
     mx.eval(apart.planes)
     mx.synchronize()
+    mx.clear_cache()
     before, matrix = mx.get_active_memory(), make_adjacent(apart)
     mx.eval(matrix.planes)
     mx.synchronize()
