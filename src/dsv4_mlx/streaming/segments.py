@@ -80,10 +80,10 @@ class Segments:
 
         def bring(index: int) -> None:
             layer = model.layers[index].ffn.layer
-            store.bring(layer, store.note(layer, store.mailbox.receive(posted.pop())))
+            store.bring(layer, store.note(layer, store.mailbox.receive(posted)))
 
         state = _State(None, (), None, {}, {})
-        posted: list[mx.array] = []
+        posted: mx.array
         arguments = tokens, make_cursor(cache[0].offsets, lengths), dict(inputs), closing
         for index, entry in enumerate(cache):
             state, entry.arrays, routed = graphs[index](*arguments, state, entry.arrays)
@@ -91,9 +91,8 @@ class Segments:
                 bring(index - 1)
             store.publish(model.layers[index].ffn.layer)
             overlap.hand_over(range(index, index + 1))
-            store.mailbox.expect(routed)
-            store.launch([routed, state._replace(begun=None), entry.arrays])
-            posted.append(routed)
+            store.mailbox.expect(posted := routed)
+            store.launch([posted, state._replace(begun=None), entry.arrays])
             store.launch_on_hits(state.begun)
         output, mixed = graphs[-1](*arguments, state, {})
         bring(len(cache) - 1)

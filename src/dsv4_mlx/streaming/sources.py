@@ -69,11 +69,8 @@ class Stack:
         self, files: Files, name: str, expert: int, width: int, piece: int
     ) -> Iterator[tuple[File, int, int, int]]:
         """The file, offset, first row and number of rows of each read of a stored plane."""
-        tensors, rows = self.entry.stored.members[name], self._rows
-        tensor = tensors[expert if len(tensors) > 1 else 0]
+        tensor, rows = self._part(name, expert), self._rows
         start = tensor.offset + (self.entry.half or 0) * rows * width
-        if len(tensors) == 1:
-            start += expert * (tensor.nbytes // self.count)
         # Pieces are whole disk blocks, so those of an aligned tensor need no copy.
         unit = DISK_BLOCK // math.gcd(DISK_BLOCK, width)
         step = -(-rows // (unit * max(round(rows * width / piece), 1))) * unit

@@ -31,8 +31,7 @@ class Usage:
 
     def note(self, layer: int, counts: np.ndarray, tokens: int) -> None:
         """So many tokens chose each expert so many times. A long turn counts as a half-life."""
-        weighted = counts * (HALF_LIFE / tokens) if tokens > HALF_LIFE else counts
-        self.scores[layer, : len(counts)] += weighted
+        self.scores[layer, : len(counts)] += counts * min(HALF_LIFE / tokens, 1)
         self._unsaved = True
 
     def age(self, tokens: int) -> None:
