@@ -73,6 +73,12 @@ def test_a_long_sequence_is_searched_only_near_its_end():
     assert (lookup.matched, lookup.following(2)) == (2, [5, 1])
 
 
+def test_the_lookup_takes_any_id_of_a_real_vocabulary():
+    lookup, tokens = Lookup(), [0, 255, 0xD800, 0xDC00, 0xFFFF, 129_279]
+    lookup.extend([*tokens, 0x10000, *tokens[2:4]])
+    assert (lookup.matched, lookup.following(3)) == (2, [0xFFFF, 129_279, 0x10000])
+
+
 @pytest.mark.parametrize(
     ("make", "start", "right"),
     [(small_model, 113, 0), (small_model, 121, 9), (small_model_41, 116, 12)],

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from ..models import Model
 from ..runner.runner import DECODE_TOKENS
@@ -22,48 +21,44 @@ _LEAST_RATE = 1.5
 steps, so a smaller promise gains nothing on ordinary text."""
 _LONGEST_SEARCH = 64
 """A match of this many tokens is as good as any longer one."""
-_REACH, _MOST_PLACES = 1 << 17, 4096
-"""A search reads only the latest tokens, and follows only the latest matches, to stay quick."""
+_REACH = 1 << 17
+"""Only so many of the latest tokens are kept, so that a search stays quick."""
 
 
 class Lookup:
     """The longest earlier match for the end of a sequence, and of those the latest."""
 
     def __init__(self) -> None:
-        self._buffer = np.zeros(0, np.int32)
+        self._text = ""
+        """A character for each token, since one `rfind` costs far less than numpy's calls do."""
         self.length = 0
         """Of the sequence."""
         self.matched = 0
-        """How many of its last tokens also stand just before `_source`; 0 if fewer than two do."""
-        self._source = 0
+        """How many of its last tokens the match has; 0 if fewer than two stood together before."""
+        self._distance = 0
+        """From the end of the match to the end of the sequence."""
 
     def following(self, count: int) -> list[int]:
         """What came after the match. Where that reaches the sequence's end, it repeats."""
-        return np.resize(self._buffer[self._source : self.length][:count], count).tolist()
+        return [ord(self._text[n % self._distance - self._distance]) for n in range(count)]
 
     def extend(self, tokens: Sequence[int]) -> None:
         goes_on = self.matched and self.following(len(tokens)) == list(tokens)
-        start, self.length = self.length, self.length + len(tokens)
-        if self.length > len(self._buffer):
-            self._buffer = np.resize(self._buffer, 2 * self.length)
-        self._buffer[start : self.length] = tokens
+        self._text = (self._text + "".join(map(chr, tokens[-_REACH:])))[-_REACH:]
+        self.length += len(tokens)
         if goes_on:
-            self.matched, self._source = self.matched + len(tokens), self._source + len(tokens)
+            self.matched += len(tokens)
         else:
             self._search()
 
     def _search(self) -> None:
-        start = max(self.length - _REACH, 0)
-        tokens, self.matched = self._buffer[start : self.length], 0
-        if len(tokens) < 3:
-            return
-        sources = np.flatnonzero((tokens[:-2] == tokens[-2]) & (tokens[1:-1] == tokens[-1])) + 2
+        text, end, self.matched = self._text, len(self._text) - 1, 0
         for matched in range(2, _LONGEST_SEARCH + 1):
-            if not len(sources):
-                break
-            self.matched, self._source = matched, start + int(sources[-1])
-            sources = sources[sources > matched][-_MOST_PLACES:]
-            sources = sources[tokens[sources - matched - 1] == tokens[-matched - 1]]
+            # A longer match cannot end later than a shorter one, so the text is read only once.
+            if (start := text.rfind(text[-matched:], 0, end)) < 0:
+                return
+            end = start + matched
+            self.matched, self._distance = matched, len(text) - end
 
 
 class ContextSpeculator:
@@ -89,6 +84,10 @@ class ContextSpeculator:
         length, matched = self._lookup.length, self._lookup.matched
         if not matched or length < self._resume_at:
             return False
+        least = max(rate, _LEAST_RATE)
+        # Most matches in ordinary text end here, before every draft's chance is worked out.
+        if all(self._length.best_rate(_confidence(matched), count) <= least for count in _COUNTS):
+            return False
         useful = min(MOST_DRAFTS, generation.reply.left - 1)
         confidence = [_confidence(matched + ahead) for ahead in range(useful)]
         rates = {
@@ -97,7 +96,7 @@ class ContextSpeculator:
             if length + count <= self._context
         }
         self._count = max(rates, key=rates.__getitem__, default=0)
-        return rates.get(self._count, 0) > max(rate, _LEAST_RATE)
+        return rates.get(self._count, 0) > least
 
     def draft(self) -> None:
         self._drafts = self._lookup.following(self._count)

@@ -59,6 +59,10 @@ class DraftLength:
         """The tokens to expect in a plain step's time, if these are the drafts that can count."""
         return (1 + sum(accumulate(map(self._chance, confidence), mul))) / self._cost(drafts, rows)
 
+    def best_rate(self, first: float, drafts: int) -> float:
+        """An upper bound on `rate` for a lone sequence, from the first draft's confidence alone."""
+        return (1 + self._chance(first) * drafts) / self._cost(drafts, 1)
+
     def learn(self, confidence: Sequence[float], right: Sequence[bool]) -> None:
         """Drafts after the first wrong one say nothing."""
         for each, was_right in zip(confidence, right, strict=False):
