@@ -113,6 +113,19 @@ def test_gains_that_are_too_small_alone_are_kept_together():
     assert [set(trial.changes) for trial in trials if trial.outcome == "kept"] == [set(small)]
 
 
+def test_gains_in_prefill_do_not_carry_a_loss_in_decode_that_noise_had_put_ahead():
+    def cost(table, workload):
+        if workload == PREFILL:
+            return 0.1 * 0.991 ** ((table.index_tiles == 2) + table.attention_prefetch)
+        if table.fused_route:
+            return 0.1
+        return 0.0995 if table == replace(METAL, fused_route=False) else 0.101
+
+    choices = {"fused_route": (False,), "index_tiles": (2,), "attention_prefetch": (True,)}
+    best = tuned(MadeUpRig(cost), choices)[0].best
+    assert best == replace(METAL, index_tiles=2, attention_prefetch=True)
+
+
 def test_choices_that_lose_alone_are_found_together_and_a_loser_among_them_is_undone():
     def cost(table, _):
         merging = (0.9 if table.tiled_from == 1 else 1.05) if table.fused_merge else 1

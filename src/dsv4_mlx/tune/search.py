@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -23,14 +24,17 @@ _LONGEST_RACE = 20
 """Seconds, after which a choice that has had its fewest rounds and not won is given up."""
 _USUAL_ROUNDS, _USUAL_RACE = 30, 1.0
 """After so many rounds and seconds, only a choice that looks faster goes on."""
-_PROMISING_RACE = 6
 _ROUNDS_TO_LOSE = 3
-_ERRORS_TO_WIN = 5
-"""In standard errors. It is high because every candidate, workload and round is another chance
-for noise to pass."""
+_ERRORS_TO_WIN, _ERRORS_TO_WIN_EARLY = 4, 5
+"""In standard errors. They are high because every candidate, workload and round is another chance
+for noise to pass, the more so before the usual rounds have shown how large the noise is."""
 _ERRORS_TO_LOSE = 2.5
 _LEAST_GAIN = 0.01
 _FINAL_ROUNDS = 3
+
+Outcome = Literal["kept", "no gain", "failed"]
+Samples = dict[Workload, list[float]]
+"""Each round's gain."""
 
 
 class OutOfTime(Exception):
@@ -40,10 +44,12 @@ class OutOfTime(Exception):
 class Trial(NamedTuple):
     changes: Mapping[str, tuple[Any, Any]]
     """Each field's value before, and the one tried."""
-    outcome: Literal["kept", "no gain", "failed"]
+    outcome: Outcome
     gains: Mapping[Workload, float] = {}
     """The log of how many times faster it was, on the workloads whose launches it changes."""
     fault: str = ""
+    promise: float = 0
+    """Its gain over all those workloads, less one standard error."""
 
 
 class Search:
@@ -80,8 +86,7 @@ class Search:
                             yield trial
                             tried.append(trial)
                         progress.update()
-                if len(changes := _small_gains(tried)) > 1 and (trial := self._try(changes)):
-                    yield trial
+                yield from filter(None, map(self._try, _small_gains(tried)))
                 self.finished = self.best is began_with
         except OutOfTime:
             return
@@ -117,17 +122,19 @@ class Search:
                 if fault:
                     return trial._replace(fault=fault)
                 self._watch_the_time()
-            wins, gains = self._race(table, [w for w, (a, b) in calls.items() if a != b])
+            wins, samples = self._race(table, [w for w, (a, b) in calls.items() if a != b])
         except RuntimeError as error:
             # Such as a launch that takes more memory or time than this GPU allows.
             return trial._replace(fault=str(error))
         if wins:
             self.best = table
-        return trial._replace(outcome="kept" if wins else "no gain", gains=gains)
+        gains = {workload: _bound(each) for workload, each in samples.items()}
+        outcome: Outcome = "kept" if wins else "no gain"
+        return trial._replace(outcome=outcome, gains=gains, promise=_bound(_overall(samples), -1))
 
-    def _race(self, table: Tuning, workloads: list[Workload]) -> tuple[bool, dict[Workload, float]]:
+    def _race(self, table: Tuning, workloads: list[Workload]) -> tuple[bool, Samples]:
         """It wins by being faster beyond noise on some workload, and faster over all of them."""
-        samples: dict[Workload, list[float]] = {workload: [] for workload in workloads}
+        samples: Samples = {workload: [] for workload in workloads}
         for workload in workloads:
             # Untimed, since the first run compiles kernels and traces steps.
             self._seconds(table, workload)
@@ -145,10 +152,9 @@ class Search:
                 break
             if count >= _FEWEST_ROUNDS and spent > _LONGEST_RACE:
                 break
-            promising = spent < _PROMISING_RACE and _bound(_overall(samples), -1) > _LEAST_GAIN
-            if count >= _USUAL_ROUNDS and spent > _USUAL_RACE and not promising:
+            if count >= _USUAL_ROUNDS and spent > _USUAL_RACE and not _is_promising(samples):
                 break
-        return bool(wins), {w: _bound(gains) for w, gains in samples.items()}
+        return bool(wins), samples
 
     def _seconds(self, table: Tuning, workload: Workload) -> float:
         self._watch_the_time()
@@ -159,36 +165,41 @@ class Search:
             raise OutOfTime
 
 
-def _small_gains(trials: Sequence[Trial]) -> dict[str, Any]:
-    """Each field's best value among those that looked faster, but not beyond the noise.
+def _small_gains(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Sets of the choices that were ahead, but not beyond the noise, with each field's best value.
 
-    A fusion spares one launch in fifteen, so several may be needed for a gain that shows.
+    A fusion spares one launch in fifteen, so several may be needed for a gain that shows. A set's
+    choices all help one workload most, so that a gain in prefill cannot carry a loss in decode.
     """
+    sets: dict[Workload, dict[str, Any]] = defaultdict(dict)
+    for trial in sorted(trials, key=lambda trial: trial.promise):
+        if trial.outcome == "no gain" and trial.promise > 0:
+            helped = max(trial.gains, key=lambda workload: trial.gains[workload] * workload.weight)
+            sets[helped] |= {field: new for field, (_, new) in trial.changes.items()}
+    return [changes for changes in sets.values() if len(changes) > 1]
 
-    def gain(trial: Trial) -> float:
-        return statistics.fmean(trial.gains.values(), [each.weight for each in trial.gains])
 
-    unproven = (trial for trial in trials if trial.outcome == "no gain")
-    promising = sorted((trial for trial in unproven if gain(trial) > _LEAST_GAIN / 2), key=gain)
-    return {field: new for trial in promising for field, (_, new) in trial.changes.items()}
-
-
-def _overall(samples: Mapping[Workload, list[float]]) -> list[float]:
+def _overall(samples: Samples) -> list[float]:
     """Each round's gain over all the workloads."""
     weights = [workload.weight for workload in samples]
     return list(np.average(list(samples.values()), axis=0, weights=weights))
 
 
-def _verdict(samples: Mapping[Workload, list[float]]) -> bool | None:
+def _is_promising(samples: Samples) -> bool:
+    leads = any(_bound(gains, -1) > _LEAST_GAIN for gains in samples.values())
+    return leads and _bound(_overall(samples)) > 0
+
+
+def _verdict(samples: Samples) -> bool | None:
     """Whether these gains are a win; None while more rounds could tell."""
     overall = _overall(samples)
     if _bound(overall, _ERRORS_TO_LOSE) < 0 or all(
         _bound(gains, _ERRORS_TO_LOSE) < _LEAST_GAIN for gains in samples.values()
     ):
         return False
+    errors = _ERRORS_TO_WIN if len(overall) >= _USUAL_ROUNDS else _ERRORS_TO_WIN_EARLY
     clear = any(
-        _bound(gains, -_ERRORS_TO_WIN) > 0 and _bound(gains) >= _LEAST_GAIN
-        for gains in samples.values()
+        _bound(gains, -errors) > 0 and _bound(gains) >= _LEAST_GAIN for gains in samples.values()
     )
     if clear and len(overall) >= _FEWEST_ROUNDS and _bound(overall, -1) > 0:
         return True
