@@ -22,13 +22,14 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import Op, Size, Target
+from ..backend.targets import SIMD
 from ..formats.draw import Draw
 from ..formats.rows import Fp4Keys, RowFormat
 from .cursor import RING_SLACK, advance, look_back
 from .examples import ragged_cursor, random_cos_sin
 from .rope import rms, rotate
 
-_SIMDS = 4
+_SIMDS, _MOST_SIMDS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,13 @@ class Compress(Pooling):
         inputs = {"values": values, "gates": gates, "ring": ring, "cursor": cursor}
         if not self.closes:
             return self.rows.zeros(batch, 0), self.wait(target, inputs)
+        simds = min(-(-self.rows.width // SIMD), _MOST_SIMDS)
         rows, ring = target.launch(
             "compress",
             inputs | {"ape": ape, "norm": norm, "cos_sin": cos_sin},
             {"rows": ((batch, groups, length), dtype), "next_ring": (ring.shape, ring.dtype)},
-            groups=(-(-(groups + slots) // _SIMDS), batch, 1),
-            simds=_SIMDS,
+            groups=(groups + -(-slots // simds), batch, 1),
+            simds=simds,
             template={"T": self.rows.dtype, "RATIO": self.ratio, "SPAN": self.span, "SLOTS": slots},
             defines={"ROWS": self.rows.kernel_type, "NORM_EPS": self.eps},
         )
