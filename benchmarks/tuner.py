@@ -1,68 +1,53 @@
-"""Tunes from one built-in table, then times the result beside both, in turns, on a whole model.
+"""Times the table that `dsv4 tune` saved beside the built-in ones, in turns, on a whole model.
 
-Started from Metal's table on an NVIDIA GPU, it should end near CUDA's, which was tuned by hand.
-Nothing is saved.
+Run `DSV4_TUNING=metal dsv4 tune` first. On an NVIDIA GPU, that should end within 5% of CUDA's
+table, which was tuned by hand.
 """
 
 from __future__ import annotations
 
+import os
 import statistics
-import time
 from dataclasses import replace
 
 from layouts import timer
 from subject import model_from, parser_for
 
-from dsv4_mlx.backend import Backend
-from dsv4_mlx.backend.tuning import CANDIDATES, COMBINATIONS, TABLES
+from dsv4_mlx.backend import Backend, saved_tuning
+from dsv4_mlx.backend.tuning import TABLES, VARIABLE
 from dsv4_mlx.bench.measure import measure
-from dsv4_mlx.bench.random import LAYOUTS
-from dsv4_mlx.tune.report import line_of
-from dsv4_mlx.tune.rig import WORKLOADS, Rig
-from dsv4_mlx.tune.sample import sample_of
-from dsv4_mlx.tune.search import Search
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--start", choices=list(TABLES), default="metal")
-    parser.add_argument("--minutes", type=float, default=5, help="after the first kernels compile")
-    parser.add_argument("--context", type=int, default=8192, help="of the comparison")
+    parser.add_argument("--context", type=int, default=8192)
     parser.add_argument(
-        "--rounds", type=int, default=15, help="of decoding; prefill has a fifth as many"
+        "--rounds", type=int, default=30, help="of decoding; prefill has a tenth as many"
     )
     args = parser.parse_args()
+    if os.environ.get(VARIABLE) or not saved_tuning.path().exists():
+        raise SystemExit(f"No saved table is in force. Run `dsv4 tune`, and unset {VARIABLE}.")
     model = model_from(args)
     if (target := model.backend.target) is None:
-        raise SystemExit("There is no GPU, so there is no kernel to tune.")
-    backends = {name: Backend(replace(target, tuning=t, verdicts={})) for name, t in TABLES.items()}
-    sample = sample_of(model.config, LAYOUTS[args.layout], model.dtype, backends[args.start])
-    rig, began = Rig(sample, WORKLOADS, time.perf_counter), time.perf_counter()
-    for workload in WORKLOADS:
-        rig.seconds(TABLES[args.start], workload)
-        print(f"{time.perf_counter() - began:4.0f} s  compiled for {workload.name}", flush=True)
-    search = Search(rig, TABLES[args.start], time.perf_counter() + 60 * args.minutes)
-    for trial in search.trials(CANDIDATES, COMBINATIONS):
-        print(f"{time.perf_counter() - began:4.0f} s  {line_of(trial)}", flush=True)
-    print(f"finished: {search.finished}\n{search.best}", flush=True)
-
-    backends["tuned"] = Backend(replace(target, tuning=search.best, verdicts={}))
+        raise SystemExit("There is no GPU, so there is no kernel to time.")
+    tables = {**TABLES, "saved": target.tuning}
+    backends = {name: Backend(replace(target, tuning=t, verdicts={})) for name, t in tables.items()}
     decode, prefill = (
         timer(model, args.context),
         lambda: measure(model, args.context)["prefill_tps"],
     )
     for what, speed, rounds in [
         ("decode", decode, args.rounds),
-        ("prefill", prefill, -(-args.rounds // 5)),
+        ("prefill", prefill, -(-args.rounds // 10)),
     ]:
         turns: list[dict[str, float]] = []
         # The first round compiles and traces.
-        for _ in range(rounds + 1):
+        for number in range(rounds + 1):
             turns.append({})
-            for name, model.backend in backends.items():
+            for name, model.backend in list(backends.items())[:: -1 if number % 2 else 1]:
                 turns[-1][name] = speed()
         for name in TABLES:
-            ratio = statistics.median(turn["tuned"] / turn[name] for turn in turns[1:])
+            ratio = statistics.median(turn["saved"] / turn[name] for turn in turns[1:])
             base = statistics.median(turn[name] for turn in turns[1:])
             print(f"{what}: {ratio:.3f} of the {base:.1f} tokens a second of {name}'s table")
 
