@@ -31,7 +31,7 @@ CACHE = Path(tempfile.gettempdir(), "dsv4-mlx-registers")
 # Tokens and context: decode with and without a group to compress, verifying, and prefill.
 PASSES = [
     *((1, context) for context in (1000, 131071, 131073)),
-    *((tokens, 32768) for tokens in (2, 3, 4, 6, 8, 9, 100, 300, 2048)),
+    *((tokens, 32768) for tokens in (2, 3, 4, 6, 8, 9, 17, 100, 300, 2048)),
 ]
 TYPES = {
     mx.float32: "float",

@@ -1,8 +1,8 @@
 // w2 and the sum over the experts of a few tokens; see ops/few_experts.py.
 //
-// A threadgroup takes 16 rows, for all the tokens. The same row of a token's routed experts counts
-// as one long row. A SIMD group takes BAND such rows, and one of PARTS shares of their spans.
-// Expert e is at PLACE(e) in its stack.
+// A threadgroup takes 16 rows, for up to TOKENS tokens. The same row of a token's routed experts
+// counts as one long row. A SIMD group takes BAND such rows, and one of PARTS shares of their
+// spans. Expert e is at PLACE(e) in its stack.
 
 #include "include/experts.h"
 
@@ -14,18 +14,23 @@ threadgroup float shares[Dots::PARTS * TOKENS * 16];
 threadgroup float parts[PARTS * TOKENS * 16];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
-const int first = 16 * threadgroup_position_in_grid.x, tokens = COUNT;
+const uint bundles = uint(COUNT + TOKENS - 1) / TOKENS;
+const int first = 16 * int(threadgroup_position_in_grid.x / bundles);
+const int earlier = TOKENS * int(threadgroup_position_in_grid.x % bundles);
+const int tokens = metal::min(COUNT - earlier, TOKENS);
+const device T* hidden = x + earlier * (USED + 1) * INNER;
+const int choices = earlier * USED;
 const int band = simd % BANDS * BAND, part = simd / BANDS;
 dsv4::stage_codebook<ROUTED_0, 32 * SIMDS>(ROUTED_CODEBOOK_0, &tables[0][0], tid);
 dsv4::stage_codebook<SHARED_0, 32 * SIMDS>(SHARED_CODEBOOK_0, &tables[1][0], tid);
 
 // The band of the expert that span `at` of the long row belongs to.
-#define BAND_AT(at)              \
-  dsv4::row_in<ROUTED_0, INNER>( \
-      ROUTED_PLANES_0, size_t(PLACE(chosen[token * USED + (at) / SPANS])) * WIDTH + first + band)
+#define BAND_AT(at)                              \
+  dsv4::row_in<ROUTED_0, INNER>(ROUTED_PLANES_0, \
+      size_t(PLACE(chosen[choices + token * USED + (at) / SPANS])) * WIDTH + first + band)
 
 ROLLED for (int token = 0; token < tokens; ++token) {
-  const device uint4* words = dsv4::words_of(x + token * (USED + 1) * INNER);
+  const device uint4* words = dsv4::words_of(hidden + token * (USED + 1) * INNER);
   float total = 0.0f;
   if (TILED_EXPERTS) {
     dsv4::Tile sums[BAND / 2] = {};
@@ -56,7 +61,7 @@ ROLLED for (int token = 0; token < tokens; ++token) {
 }
 
 const dsv4::Inputs inputs = {
-    dsv4::words_of(x + USED * INNER), tokens, (USED + 1) * INNER / 8, dsv4::words_of(x)};
+    dsv4::words_of(hidden + USED * INNER), tokens, (USED + 1) * INNER / 8, dsv4::words_of(x)};
 Dots::template run<SHARED_0, false>(
     SHARED_PLANES_0, first, 16, inputs, &tables[1][0], simd, lane, &shares[0]);
 threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -64,5 +69,5 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 for (int i = tid; i < 16 * tokens; i += 32 * SIMDS) {
   const float total = dsv4::shared_total<PARTS, 16 * TOKENS>(&parts[0], i) +
       dsv4::shared_total<Dots::PARTS, 16 * TOKENS>(&shares[0], i);
-  dsv4::put(out, i / 16 * WIDTH + first + i % 16, total);
+  dsv4::put(out, (earlier + i / 16) * WIDTH + first + i % 16, total);
 }

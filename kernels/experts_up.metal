@@ -1,7 +1,7 @@
 // w1, w3 and the SwiGLU of a few tokens; see ops/few_experts.py.
 //
-// A threadgroup takes 16 rows of the shared expert for all the tokens, or of one token's routed
-// expert. `hidden` has USED + 1 rows for each token, of which the last is the shared expert's.
+// A threadgroup takes 16 rows of the shared expert for all the tokens, TOKENS at a time, or of one
+// token's routed expert. `hidden` has USED + 1 rows for each token, with the shared expert's last.
 // Matrix 0 is w1 and matrix 1 is w3. With two TABLES, each has a codebook of its own.
 // A streamed model launches it twice, for different experts: where SKIPPED holds, a row is filled
 // with INSTEAD and no weight is read. Expert e is at PLACE(e). See ops/split_experts.py.
@@ -116,20 +116,24 @@ if (SKIPPED) {
 
 if (pair < 0) {
   using Dots = DOTS<T, WIDTH, SIMDS, 16, TOKENS>;
-  const int tokens = COUNT;
-  const dsv4::Inputs inputs = {dsv4::words_of(x), tokens, WIDTH / 8, dsv4::words_of(x)};
   dsv4::stage_both<SHARED_0, SHARED_1, 32 * SIMDS, SECOND>(
       SHARED_CODEBOOK_0, SHARED_CODEBOOK_1, &table[0], tid);
-  Dots::template run<SHARED_0, false>(
-      SHARED_PLANES_0, first, 16, inputs, &table[0], simd, lane, shares);
-  Dots::template run<SHARED_1, false>(
-      SHARED_PLANES_1, first, 16, inputs, &table[SECOND], simd, lane, shares + SHARES);
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int i = tid; i < 16 * tokens; i += 32 * SIMDS) {
-    const float gate = dsv4::shared_total<Dots::PARTS, 16 * TOKENS>(shares, i);
-    const float up = dsv4::shared_total<Dots::PARTS, 16 * TOKENS>(shares + SHARES, i);
-    const int at = (i / 16 * (USED + 1) + USED) * INNER + first + i % 16;
-    dsv4::put(hidden, at, dsv4::swiglu(gate, up, LIMIT));
+  ROLLED for (int done = 0; done < COUNT; done += TOKENS) {
+    const int tokens = metal::min(COUNT - done, TOKENS);
+    const dsv4::Inputs inputs = {
+        dsv4::words_of(x + done * WIDTH), tokens, WIDTH / 8, dsv4::words_of(x)};
+    if (done > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+    Dots::template run<SHARED_0, false>(
+        SHARED_PLANES_0, first, 16, inputs, &table[0], simd, lane, shares);
+    Dots::template run<SHARED_1, false>(
+        SHARED_PLANES_1, first, 16, inputs, &table[SECOND], simd, lane, shares + SHARES);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (int i = tid; i < 16 * tokens; i += 32 * SIMDS) {
+      const float gate = dsv4::shared_total<Dots::PARTS, 16 * TOKENS>(shares, i);
+      const float up = dsv4::shared_total<Dots::PARTS, 16 * TOKENS>(shares + SHARES, i);
+      const int at = ((done + i / 16) * (USED + 1) + USED) * INNER + first + i % 16;
+      dsv4::put(hidden, at, dsv4::swiglu(gate, up, LIMIT));
+    }
   }
   return;
 }
@@ -138,7 +142,7 @@ const int token = pair / USED;
 const device uint4* words = dsv4::words_of(x + token * WIDTH);
 int partner = -1;
 if (TOKENS > 1) {
-  uint earlier = 0, next = uint(TOKENS * USED);
+  uint earlier = 0, next = uint(COUNT * USED);
   for (int other = int(lane); other < COUNT * USED; other += 32) {
     if (chosen[other] != chosen[pair]) continue;
     if (other < pair) ++earlier;
@@ -146,7 +150,7 @@ if (TOKENS > 1) {
   }
   if (simd_sum(earlier) & 1u) return;
   next = simd_min(next);
-  if (next < uint(TOKENS * USED)) partner = int(next);
+  if (next < uint(COUNT * USED)) partner = int(next);
 }
 
 // Each lane will read a span of x. Swizzling its four chunks keeps lanes in different banks.

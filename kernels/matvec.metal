@@ -2,7 +2,8 @@
 //
 // MATRICES(X) lists X(number, decoder's number, planes, rows, output), and the grid covers their
 // rows one matrix after another, ROWS to a threadgroup. DECODERS(X) lists X(number, codebook,
-// decoder). There are COUNT tokens, which is at most TOKENS.
+// decoder). There are COUNT tokens, in bundles of up to TOKENS. Neighbouring threadgroups take the
+// same rows for different bundles, so that all but the first find the weights in a cache.
 //
 // With MERGES, x is the parts of one token's split attention, in heads of that width. Each
 // threadgroup first does attend_merge.metal's work for the heads of its group.
@@ -17,7 +18,9 @@ threadgroup float shares[Dots::PARTS * TOKENS * ROWS];
 threadgroup float factors[TOKENS];
 const uint lane = thread_index_in_simdgroup;
 const int tid = thread_index_in_threadgroup, simd = simdgroup_index_in_threadgroup;
-const int group = threadgroup_position_in_grid.y, tokens = COUNT;
+const uint bundles = uint(COUNT + TOKENS - 1) / TOKENS;
+const int earlier = TOKENS * int(threadgroup_position_in_grid.x % bundles);
+const int group = threadgroup_position_in_grid.y, tokens = metal::min(COUNT - earlier, TOKENS);
 #ifdef MERGES
 constexpr int HEADS = COLUMNS / MERGES, CHUNKS = MERGES / 8, PIECES = (CHUNKS + 31) / 32;
 threadgroup uint4 merged[COLUMNS * sizeof(T) / 16];
@@ -31,11 +34,12 @@ ROLLED for (int piece = simd; piece < HEADS * PIECES; piece += SIMDS) {
 threadgroup_barrier(mem_flags::mem_threadgroup);
 const dsv4::InputsAt<const threadgroup uint4*> inputs = {&merged[0], 1, 0, dsv4::words_of(x)};
 #else
-const dsv4::Inputs inputs = {
-    dsv4::words_of(x + group * COLUMNS), tokens, STACK * COLUMNS / 8, dsv4::words_of(NORM)};
+const dsv4::Inputs inputs = {dsv4::words_of(x + (earlier * STACK + group) * COLUMNS), tokens,
+                             STACK * COLUMNS / 8, dsv4::words_of(NORM)};
 #endif
 
-int first = ROWS * threadgroup_position_in_grid.x, which = -1, decoder = 0, count = 0;
+int first = ROWS * int(threadgroup_position_in_grid.x / bundles);
+int which = -1, decoder = 0, count = 0;
 dsv4::Planes planes = {};
 #define FIND(number, its_decoder, its_planes, its_rows, output) \
   if (which < 0) {                                              \
@@ -75,7 +79,8 @@ for (int i = tid; i < tokens * ROWS; i += 32 * SIMDS) {
   if (row >= count) continue;
   const float value = dsv4::shared_total<Dots::PARTS, TOKENS * ROWS>(&shares[0], i) *
       (NORMED ? factors[token] : 1.0f);
+  const size_t at = size_t((earlier + token) * STACK + group) * count + row;
 #define WRITE(number, its_decoder, its_planes, its_rows, output) \
-  if (which == number) dsv4::put(output, size_t(token * STACK + group) * count + row, value);
+  if (which == number) dsv4::put(output, at, value);
   MATRICES(WRITE)
 }

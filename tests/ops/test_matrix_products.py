@@ -10,6 +10,7 @@ import pytest
 from op_cases import A2, A4, BF16, EPS, F32, FORMATS, FP4, FP8, IQ2, Q2, Q8, ROUNDING, XS
 
 from dsv4_mlx.backend import Backend, Size, Target
+from dsv4_mlx.backend.op import CHECK_SIZE
 from dsv4_mlx.backend.tuning import CUDA, METAL, TABLES
 from dsv4_mlx.bench.launch_log import LaunchLog
 from dsv4_mlx.bench.random import LAYOUTS, random_model
@@ -110,15 +111,32 @@ def test_experts_by_slabs_for_mlx_s_matmul(ordered, target, monkeypatch):
 
 
 @each_table
-def test_up_to_eight_tokens_every_format_takes_the_fused_kernel(tuning):
-    backend = LaunchLog("metal", tuning)
+def test_a_few_tokens_take_the_fused_kernel_in_every_format(tuning):
+    backend, counts = LaunchLog("metal", tuning), (1, 16, 17, 48, 49, 256)
     for format in FORMATS:
         matrix = random_matrix(format, Draw(), 8, 1024)
-        plans = [linear.plan_for(backend, matrix, n, 1024, BF16, BF16) for n in (1, 8, 9, 256)]
+        plans = [linear.plan_for(backend, matrix, n, 1024, BF16, BF16) for n in counts]
         mlx = tuning.mlx_matmuls and format.native(BF16)
-        nine = Plan.TILES if tuning is METAL else Plan.DEQUANTIZE
-        beyond = [Plan.MLX] * 2 if mlx else [nine, Plan.DEQUANTIZE]
+        next_up = Plan.TILES if tuning is METAL else Plan.DEQUANTIZE
+        beyond = [Plan.MLX] * 4 if mlx else [Plan.MATVEC] * 2 + [next_up, Plan.DEQUANTIZE]
         assert plans == [Plan.MATVEC] * 2 + beyond
+
+
+@pytest.mark.parametrize("count", [9, 16, 27])
+def test_a_token_s_result_does_not_depend_on_its_bundle(count, target):
+    op = MatVec((A4,), (F32,), F32, 128, 8, groups=2)
+    _, matrices, _ = op.example(CHECK_SIZE)
+    x = Draw().normal(count, 256)
+    (whole,), (last,) = (op.kernel(target, part, matrices, None) for part in (x, x[-3:]))
+    assert mx.array_equal(whole[-3:], last)
+    assert op.error([whole], op.reference(x, matrices, None)) < ROUNDING[F32]
+
+    op = FewExperts((A4, A4), (A4, A4), F32, 128, 128, 3, 10.0, tokens=8)
+    *_, routed, shared = op.example(CHECK_SIZE)
+    each = (x[:, :128], Draw().integers(0, 3, count, 3), Draw().normal(count, 3))
+    whole, last = (op.kernel(target, *(a[n:] for a in each), routed, shared) for n in (0, -3))
+    assert mx.array_equal(whole[-3:], last)
+    assert op.error(whole, op.reference(*each, routed, shared)) < ROUNDING[F32]
 
 
 @each_table
@@ -143,7 +161,7 @@ def test_a_model_needs_at_most_three_token_buckets_and_31_buffers(layout, tuning
     model = random_model("flash", layout, share_experts=True, dtype=BF16, lazy=True)
     model.layers = model.layers[2:4]
     backend, buckets = LaunchLog("metal", tuning), set()
-    for tokens in (1, 2, 3, 5, 8):
+    for tokens in (1, 2, 3, 5, 8, 16, 48):
         backend.read(model, 1, tokens, 0)
         assert max(buffers(kernel) for _, kernel in backend.launches) <= 31
         buckets |= {op.tokens for op, _ in backend.launches if isinstance(op, MatVec | FewExperts)}
@@ -154,7 +172,7 @@ def test_mlx_s_matmuls_are_checked_before_use(target, monkeypatch):
     real = mx.quantized_matmul
     monkeypatch.setattr(mx, "quantized_matmul", lambda *a, **k: 1.1 * real(*a, **k))
     backend = Backend(replace(target, tuning=METAL, verdicts={}))
-    x, matrix = Draw().normal(9, 128), random_matrix(FP8, Draw(1), 64, 128)
+    x, matrix = Draw().normal(17, 128), random_matrix(FP8, Draw(1), 64, 128)
     with pytest.warns(match="MlxMatMul disagrees"):
         (got,) = linear.project(backend, x, [matrix], [F32])
     assert list(backend.fallbacks) == [MlxMatMul(FP8, F32, 128)]

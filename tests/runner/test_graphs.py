@@ -68,10 +68,10 @@ def test_graphs_survive_any_prefill(model, traces):
     assert len(traces) == before > 0
 
 
-def test_verifying_fifteen_drafts_is_two_compiled_steps(model, traces):
+def test_verifying_fifteen_drafts_is_one_compiled_step(model, traces):
     want, got = filled_cache(model, 100), filled_cache(model, 100)
     assert worst(model(PROMPT[:, :16], got), eager(model, PROMPT[:, :16], want)) < 1e-4
-    assert set(traces) == {(1, 8)}
+    assert set(traces) == {(1, 16)}
     assert trim(got, 15) == trim(want, 15) == 15
     assert worst(eager(model, PROMPT[:, :1], got), eager(model, PROMPT[:, :1], want)) < 1e-4
 

@@ -26,6 +26,8 @@ class Tuning:
     """Of the largest GPU of this kind. Small launches are split until they fill this many."""
 
     # Products with weight matrices.
+    matvec_tokens: int
+    """Up to this many tokens take the decode kernels. A matmul of so few leaves most cores idle."""
     tiled_from: int
     """From this many tokens on, a matrix-vector product runs on matrix tiles."""
     tiled_experts: bool
@@ -43,7 +45,7 @@ class Tuning:
     slab_pairs_from: int
     """From this many (token, expert) pairs on, experts are dequantised for MLX's dense matmul."""
     mlx_matmuls: bool
-    """Whether passes of over 8 tokens use MLX's own matmuls, for the formats that it knows."""
+    """Whether passes of over 16 tokens use MLX's own matmuls, for the formats that it knows."""
     dequantize_from: int
     """From this many tokens on, a matrix is dequantised once for MLX's dense matmul."""
     sort_pairs_from: int
@@ -101,6 +103,8 @@ class Tuning:
 # Set from figures that others have published for Apple's GPUs. None of it was timed on one here.
 METAL = Tuning(
     cores=80,
+    # Until then few tokens share an expert, so a matmul's tiles would be mostly empty.
+    matvec_tokens=48,
     # Apple's matrix tiles run on the ordinary ALUs, so an empty column costs as much as a full one.
     tiled_from=3,
     tiled_experts=False,
@@ -147,6 +151,7 @@ METAL = Tuning(
 # Timed on an H100 and an H200.
 CUDA = Tuning(
     cores=128,
+    matvec_tokens=48,
     tiled_from=1,
     tiled_experts=True,
     untiled_rows=(16, 4, 2),
@@ -197,6 +202,7 @@ CANDIDATES: dict[str, tuple[Any, ...]] = {
     "fused_merge": (False, True),
     "fused_index_keys": (0, 1 << 16),
     "mlx_matmuls": (False, True),
+    "matvec_tokens": (16, 48, 128),
     "matmul_tokens": (16, 32, 64),
     "matmul_prefetch": (False, True),
     "slab_pairs_from": (8192, NEVER),

@@ -15,6 +15,7 @@ from ..cache import Step, sequence
 from ..errors import Error
 from ..models import Model
 from ..models.drafter import Drafter
+from ..ops.cursor import RING_SLACK
 from ..ops.matmul import wide_tiles_from
 from ..progress import bar
 from ..runner.runner import CHUNK, DECODE_TOKENS, THROTTLED_FROM
@@ -99,12 +100,13 @@ def _lengths(model: Model) -> list[int]:
     """Of a call: every short one, and one at each threshold that changes a choice of kernel."""
     table, window = model.backend.tuning, model.config.sliding_window
     thresholds = [table.split_attention_below, table.dequantize_from, window, window + 1]
+    thresholds += [RING_SLACK, RING_SLACK + 1, table.matvec_tokens + 1]
     used = model.config.num_experts_per_tok
     pairs = [table.sort_pairs_from, table.slab_pairs_from]
     pairs += {wide_tiles_from(layer.ffn.gate.weight.shape[0]) for layer in model.layers}
     thresholds += [-(-count // used) for count in pairs]
     reached = (threshold for threshold in thresholds if threshold <= CHUNK)
-    return sorted({*range(1, DECODE_TOKENS + 2), 2 * DECODE_TOKENS + 1, *reached})
+    return sorted({*range(1, DECODE_TOKENS + 2), *reached})
 
 
 def _trial_prompts(model: Model) -> list[int]:

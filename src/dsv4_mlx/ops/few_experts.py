@@ -24,8 +24,8 @@ from ..formats.matrix import Matrix, WeightFormat, random_matrix
 from . import stacks
 from .joined import ALONE, Joined
 from .matvec import (
-    MAX_TOKENS,
     TILE_ROWS,
+    TILE_TOKENS,
     bind_codebooks,
     dots_for,
     example_tokens,
@@ -60,7 +60,7 @@ class FewExperts(Op):
     used: int
     limit: float
     tokens: int
-    """From `token_bucket`: exactly so many, or any number up to `MAX_TOKENS`."""
+    """From `token_bucket`: exactly so many, or any number if that is `TILE_TOKENS`."""
     w3: Formats | None = None
     short: bool = False
     """Whether a variant for any number of tokens gets `chosen` in the `constant` address space."""
@@ -81,7 +81,7 @@ class FewExperts(Op):
         w1, w3, w2 = ((a.format, b.format) for a, b in zip(routed, shared, strict=True))
         count = x.size // x.shape[-1]
         tokens = token_bucket(tuning, count)
-        short = tokens == MAX_TOKENS and count * used < DEVICE_FROM
+        short = tokens == TILE_TOKENS and count * used < DEVICE_FROM
         sizes = (x.shape[-1], shared[0].rows, used)
         other = None if w3 == w1 else w3
         return cls(w1, w2, x.dtype, *sizes, limit, tokens, other, short, are_adjacent(shared))
@@ -127,7 +127,7 @@ class FewExperts(Op):
         """`[tokens, used + 1, inner]`, and any outputs of `choice`, which says what experts run."""
         tokens = x.size // self.width
         inputs, defines, table = self._bind(routed[:2], shared[:2], "INNER")
-        any_count = self.tokens == MAX_TOKENS
+        any_count = self.tokens == TILE_TOKENS
         count = "int(threadgroups_per_grid.y - 1) / USED" if any_count else "TOKENS"
         defines |= {"COUNT": count, "LIMIT": self.limit or "INFINITY"}
         sizes, dots, resident = self._common(target.tuning)
@@ -153,13 +153,13 @@ class FewExperts(Op):
         lookup: Joined = ALONE,
     ) -> mx.array:
         inputs, defines, table = self._bind(routed[2:], shared[2:], "WIDTH")
-        count = "x_shape[0]" if self.tokens == MAX_TOKENS else "TOKENS"
+        count = "x_shape[0]" if self.tokens == TILE_TOKENS else "TOKENS"
         sizes, dots, resident = self._common(target.tuning)
         return target.launch(
             "experts_down",
             {**inputs, "x": hidden, "chosen": chosen, **lookup.inputs},
             {"out": (shape, self.dtype)},
-            groups=(self.width // TILE_ROWS, 1, 1),
+            groups=(self.width // TILE_ROWS * -(-len(hidden) // self.tokens), 1, 1),
             simds=_SIMDS,
             template=sizes | {"TABLE": table},
             defines={**defines, "DOTS": dots, "COUNT": count, **lookup.defines},
@@ -209,7 +209,7 @@ class FewExperts(Op):
 
     def example(self, size: Size, experts: int = 3) -> tuple[Any, ...]:
         draw, tokens = Draw(), example_tokens(self.tokens, size)
-        if self.tokens == MAX_TOKENS:
+        if self.tokens == TILE_TOKENS:
             most_short = (DEVICE_FROM - 1) // self.used
             tokens = most_short if self.short else max(tokens, most_short + 1)
         shapes = [(self.inner, self.width)] * 2 + [(self.width, self.inner)]

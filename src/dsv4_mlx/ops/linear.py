@@ -9,13 +9,13 @@ from enum import Enum, auto
 import mlx.core as mx
 
 from ..backend import Backend
+from ..backend.tuning import NEVER
 from ..formats.adjacent import are_adjacent
 from ..formats.matrix import Dense, Matrix
 from .by_expert import FEWEST, ByExpert, Pairs
 from .matmul import Dequantize, MatMul, tile_size
 from .matvec import (
     MAX_MATRICES,
-    MAX_TOKENS,
     TILE_COLUMNS,
     TILE_ROWS,
     MatVec,
@@ -29,6 +29,8 @@ from .small_inputs import DEVICE_FROM
 
 Norm = tuple[mx.array, float]
 """The weight and epsilon of an RMSNorm."""
+_ALWAYS_FEW = 16
+"""Up to this many tokens, as in a pass with the most drafts, MLX's matmuls are not considered."""
 _SLAB_VALUES = 1 << 28
 """About how many weights of a stack are dequantised at a time."""
 _SLAB_ROWS = 64
@@ -61,7 +63,7 @@ def plan_for(
         quick = tokens <= 2 or mx.default_device().type == mx.gpu
         return Plan.MLX if native and quick else Plan.EXACT
     tuning = backend.target.tuning
-    if native and tuning.mlx_matmuls and (tokens > MAX_TOKENS or columns % TILE_COLUMNS):
+    if native and tuning.mlx_matmuls and (tokens > _ALWAYS_FEW or columns % TILE_COLUMNS):
         return Plan.MLX
     # Too small to merit a kernel: narrower than a tile, or passed in Metal's constant memory.
     if columns < TILE_COLUMNS or matrix.planes[-1].size < DEVICE_FROM:
@@ -69,7 +71,7 @@ def plan_for(
     # Nor does a head of a few rows merit a warning that its columns do not fill whole tiles.
     if matrix.rows < TILE_ROWS and columns % TILE_COLUMNS:
         return Plan.EXACT
-    if tokens <= MAX_TOKENS:
+    if tokens <= tuning.matvec_tokens:
         return Plan.MATVEC
     # Not in float32, where MLX's matmul may round its inputs to TF32.
     if tokens >= tuning.dequantize_from and dtype == result == mx.bfloat16:
@@ -84,7 +86,7 @@ def plan_for_experts(
     if backend.target is None:
         # FP4, the usual format of experts, is about eight times slower to dequantise on the CPU.
         return plan_for(backend, stack, pairs // (8 * len(stack.planes[0])), columns, dtype, dtype)
-    plan = plan_for(backend, stack, MAX_TOKENS + 1, columns, dtype, dtype)
+    plan = plan_for(backend, stack, NEVER, columns, dtype, dtype)
     if plan in (Plan.TILES, Plan.DEQUANTIZE):
         slabs = pairs >= backend.tuning.slab_pairs_from and dtype == mx.bfloat16
         return Plan.DEQUANTIZE if slabs else Plan.TILES

@@ -27,7 +27,8 @@ from .products import exact_product
 from .rope import rms
 from .small_inputs import DEVICE_FROM
 
-MAX_TOKENS = 8
+TILE_TOKENS = 8
+"""How many tokens share one decoding of a matrix. More are taken in bundles of so many."""
 MAX_BUFFERS = 31
 """Metal's limit on a kernel's arguments. Each `_shape` that a kernel names is one of them."""
 MAX_MATRICES = 7
@@ -40,15 +41,15 @@ _BAND = 4
 
 def token_bucket(tuning: Tuning, tokens: int) -> int:
     """The `tokens` of the variant that serves so many. A tile costs the same for 2 as for 8."""
-    return tokens if tokens == 1 or tokens < tuning.tiled_from else MAX_TOKENS
+    return tokens if tokens == 1 or tokens < tuning.tiled_from else TILE_TOKENS
 
 
 def example_tokens(bucket: int, size: Size) -> int:
-    """How many tokens an example has. By default it leaves the largest bucket partly empty."""
-    if bucket < MAX_TOKENS:
+    """How many tokens an example has. By default, one bundle and part of another."""
+    if bucket < TILE_TOKENS:
         return bucket
     tokens = size.batch * size.tokens
-    return tokens if 1 < tokens <= MAX_TOKENS else MAX_TOKENS - 1
+    return tokens if 1 < tokens <= TILE_TOKENS else TILE_TOKENS + 3
 
 
 def rows_per_threadgroup(tuning: Tuning, tokens: int, rows: int, columns: int) -> int:
@@ -97,7 +98,7 @@ class MatVec(Op):
     dtype: mx.Dtype
     columns: int
     tokens: int
-    """From `token_bucket`: exactly so many, or any number up to `MAX_TOKENS`."""
+    """From `token_bucket`: exactly so many, or any number if that is `TILE_TOKENS`."""
     groups: int = 0
     norm_eps: float | None = None
     block: int = TILE_ROWS
@@ -135,10 +136,10 @@ class MatVec(Op):
         count = str(self.tokens)
         # Shapes cost the host less than an array does, but each takes a buffer.
         buffers = len(inputs) + sum(3 if self.adjacent else len(m.planes) + 2 for m in matrices)
-        if self.tokens == MAX_TOKENS or buffers > MAX_BUFFERS:
+        if self.tokens == TILE_TOKENS or buffers > MAX_BUFFERS:
             inputs["counts"] = _counts(math.prod(leading), *(matrix.rows for matrix in matrices))
             rows = [f"counts[{n + 1}]" for n in range(len(matrices))]
-            count = "counts[0]" if self.tokens == MAX_TOKENS else count
+            count = "counts[0]" if self.tokens == TILE_TOKENS else count
         entries, outputs = [], {}
         for n, (matrix, result) in enumerate(zip(matrices, self.results, strict=True)):
             if self.adjacent:
@@ -151,11 +152,12 @@ class MatVec(Op):
             entries.append(f"X({n}, {decoder}, {expression}, {rows[n]}, out{n})")
         decoders = [f"X({n}, {books[n]}, {f.kernel_type})" for n, f in enumerate(formats)]
         tiled = self.tokens >= target.tuning.tiled_from and self.block >= TILE_ROWS
+        blocks = sum(-(-matrix.rows // self.block) for matrix in matrices)
         return target.launch(
             "matvec",
             inputs,
             outputs,
-            groups=(sum(-(-matrix.rows // self.block) for matrix in matrices), stack, 1),
+            groups=(blocks * -(-math.prod(leading) // self.tokens), stack, 1),
             simds=self._simds(tiled),
             template={
                 "T": self.dtype,

@@ -60,10 +60,6 @@ class Runner:
         cache = model.make_cache() if cache is None else cache
         self._check(model, cache, tokens.shape[0])
         size, chunks = max(1, self._most_tokens(model, hooks) // tokens.shape[0]), []
-        two_steps = tokens.shape[1] == 2 * DECODE_TOKENS and cache[0].offset
-        if two_steps and self._compiles(backend, tokens[:, :DECODE_TOKENS], hooks):
-            # A pass with the most drafts is this long, and is quicker as two compiled steps.
-            size = DECODE_TOKENS
         if tokens.shape[1] > DECODE_TOKENS or not cache[0].offset:
             self._drop_if_edited(model)
         for start in range(0, tokens.shape[1], size):
@@ -143,9 +139,9 @@ class Runner:
         return Output(logits, output.hidden)
 
     def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
-        decoding = (
-            tokens.shape[1] <= DECODE_TOKENS and tokens.size <= backend.tuning.compiled_tokens
-        )
+        # Each length takes a trace. Of the longer ones, only a pass with the most drafts recurs.
+        recurs = tokens.shape[1] <= DECODE_TOKENS or tokens.shape[1] == RING_SLACK
+        decoding = recurs and tokens.size <= backend.tuning.compiled_tokens
         # Under the caller's own mx.compile, the weights may be tracers and not constants.
         return decoding and backend.compiles and not (hooks.eager or gradients.in_transformation())
 

@@ -15,7 +15,7 @@ from ..runner import gradients
 from ..runner.overlap import Overlap
 from ..runner.prefill import PrefillPolicy
 from ..runner.protocol import Output
-from ..runner.runner import Runner
+from ..runner.runner import DECODE_TOKENS, Runner
 from . import sweep
 from .experts import WHOLE_FROM, refusal
 from .segments import Segments
@@ -67,7 +67,8 @@ class StreamedRunner(Runner):
         store, pairs = model.streaming.store, tokens.size * model.config.num_experts_per_tok
         sweeps = tokens.size > sweep.CHUNK and _sweeps(model, hooks)
         compiles = (
-            super()._compiles(backend, tokens, hooks)
+            tokens.shape[1] <= DECODE_TOKENS
+            and super()._compiles(backend, tokens, hooks)
             and not (hooks.editors or hidden_layers)
             and all(pairs <= pool.count for pool in store.pools)
         )

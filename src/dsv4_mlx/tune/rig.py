@@ -42,7 +42,8 @@ WORKLOADS = (
     Workload("verify 2 tokens", 2, 2, 1),
     Workload("verify 6 tokens", 6, 2, 2),
     Workload("verify 16 tokens", 16, 1, 1),
-    Workload("100-token turn", 100, 1, 2),
+    Workload("40-token turn", 40, 1, 1),
+    Workload("100-token turn", 100, 1, 1),
     Workload("prefill", 2048, 1, 6),
 )
 CONTEXT = 30000
