@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 
 from layouts import timer
@@ -16,14 +17,25 @@ from subject import model_from, parser_for
 from dsv4_mlx.backend import Backend, saved_tuning
 from dsv4_mlx.backend.tuning import TABLES, VARIABLE
 from dsv4_mlx.bench.measure import measure
+from dsv4_mlx.models import Model
+
+
+def in_turns(
+    model: Model, backends: dict[str, Backend], speed: Callable[[], float], rounds: int
+) -> list[dict[str, float]]:
+    turns: list[dict[str, float]] = []
+    for number in range(rounds + 1):
+        turns.append({})
+        for name, model.backend in list(backends.items())[:: -1 if number % 2 else 1]:
+            turns[-1][name] = speed()
+    # The first round compiles and traces.
+    return turns[1:]
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--context", type=int, default=8192)
-    parser.add_argument(
-        "--rounds", type=int, default=30, help="of decoding; prefill has a tenth as many"
-    )
+    parser.add_argument("--rounds", type=int, default=10, help="of decoding, after each trace")
     args = parser.parse_args()
     if os.environ.get(VARIABLE) or not saved_tuning.path().exists():
         raise SystemExit(f"No saved table is in force. Run `dsv4 tune`, and unset {VARIABLE}.")
@@ -31,24 +43,20 @@ def main() -> None:
     if (target := model.backend.target) is None:
         raise SystemExit("There is no GPU, so there is no kernel to time.")
     tables = {**TABLES, "saved": target.tuning}
-    backends = {name: Backend(replace(target, tuning=t, verdicts={})) for name, t in tables.items()}
+    targets = [(name, replace(target, tuning=t, verdicts={})) for name, t in tables.items()]
     decode, prefill = (
         timer(model, args.context),
         lambda: measure(model, args.context)["prefill_tps"],
     )
-    for what, speed, rounds in [
-        ("decode", decode, args.rounds),
-        ("prefill", prefill, -(-args.rounds // 10)),
-    ]:
+    for what, speed, rounds in [("decode", decode, args.rounds), ("prefill", prefill, 1)]:
         turns: list[dict[str, float]] = []
-        # The first round compiles and traces.
-        for number in range(rounds + 1):
-            turns.append({})
-            for name, model.backend in list(backends.items())[:: -1 if number % 2 else 1]:
-                turns[-1][name] = speed()
+        # Two traces of one step can differ by a few percent, so each table is traced in each place.
+        for first in range(len(targets)):
+            backends = {name: Backend(each) for name, each in targets[first:] + targets[:first]}
+            turns += in_turns(model, backends, speed, rounds)
         for name in TABLES:
-            ratio = statistics.median(turn["saved"] / turn[name] for turn in turns[1:])
-            base = statistics.median(turn[name] for turn in turns[1:])
+            ratio = statistics.median(turn["saved"] / turn[name] for turn in turns)
+            base = statistics.median(turn[name] for turn in turns)
             print(f"{what}: {ratio:.3f} of the {base:.1f} tokens a second of {name}'s table")
 
 
