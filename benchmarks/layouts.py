@@ -20,7 +20,8 @@ from dsv4_mlx.bench.measure import filled_cache
 from dsv4_mlx.bench.random import EXPERT_FORMATS, LAYOUTS, random_model
 from dsv4_mlx.models import Model
 
-STEPS = 32
+STEPS = 8
+"""In a turn. Long turns are as noisy as short ones, so many short ones tell more."""
 
 
 def expert_types(text: str) -> list[str]:
@@ -34,14 +35,14 @@ def timer(model: Model, context: int) -> Callable[[], float]:
     """Each call decodes further through mlx-lm's loop, and gives the tokens a second."""
     cache = filled_cache(model, context - 1)
 
-    def decode(steps: int = STEPS) -> float:
-        tokens = generate_step(mx.array([5]), model, max_tokens=steps + 1, prompt_cache=cache)
+    def decode() -> float:
+        tokens = generate_step(mx.array([5]), model, max_tokens=STEPS + 1, prompt_cache=cache)
         times = [time.perf_counter() for _ in tokens]
         mx.synchronize()
-        return steps / (times[-1] - times[0])
+        return STEPS / (times[-1] - times[0])
 
     # Each shape of step is traced before the clock runs.
-    decode(8)
+    decode()
     return decode
 
 
@@ -61,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--context", type=int, default=32768)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument(
         "--experts",
         type=expert_types,
