@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -11,12 +12,15 @@ import mlx.core as mx
 import pytest
 from checkpoints import tiny
 from short_configs import SHORT_FLASH, SHORT_V41
+from small_model import small_model
 
 from dsv4_mlx.backend import Backend, Target, saved_tuning, sources, targets, tuning
+from dsv4_mlx.backend.dry_run import DryRun
 from dsv4_mlx.backend.tuning import CANDIDATES, CUDA, METAL
 from dsv4_mlx.bench.random import LAYOUTS, fill_randomly
 from dsv4_mlx.cli import main
 from dsv4_mlx.cli import tune as command
+from dsv4_mlx.models import base
 from dsv4_mlx.tune import rig, sample
 from dsv4_mlx.tune.rig import WORKLOADS, Rig, Workload
 
@@ -58,6 +62,23 @@ def test_the_faster_choice_is_saved_and_a_wrong_one_is_not(target, tmp_path, mon
     assert "HyperMix disagrees with its reference" in report and "matmul_simds" not in report
     assert "mxfp4, mxfp8" in report and "private" not in report
     assert main(["tune", "--reset"]) == 0 and saved_tuning.table_in_force("metal") == METAL
+
+
+def test_a_timed_decode_step_does_not_wait_for_the_one_before(monkeypatch):
+    """If it did, a choice that spares the host would not show what it gains in real decoding."""
+    looked, real = [], base.in_vocabulary
+
+    def noting(tokens, size, wait):
+        safe, unseen = real(tokens, size, wait=wait)
+        looked.append(unseen is None)
+        return safe, unseen
+
+    model, decode = small_model(), Workload("decode", 1, 3, 1)
+    model.backend = DryRun(Target("metal", METAL))
+    made = Rig(sample.Sample(model, 1, 64, 0, 0, []), (decode,), time.perf_counter)
+    monkeypatch.setattr(base, "in_vocabulary", noting)
+    made.seconds(METAL, decode)
+    assert looked == [False] * 3
 
 
 @pytest.mark.parametrize(("config", "layout"), [(SHORT_FLASH, "mlx-4bit"), (SHORT_V41, "q2")])

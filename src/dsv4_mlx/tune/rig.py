@@ -96,7 +96,8 @@ class Rig:
         mx.eval(tokens)
         start = self.clock()
         for _ in range(workload.passes):
-            tokens = model(tokens, cache).argmax(axis=-1)
+            # The model looks at ids that are not lazy, which would wait for the pass before.
+            tokens = model(mx.stop_gradient(tokens), cache).argmax(axis=-1)
             # Plain decoding builds a step while the one before runs. Other passes are waited for.
             (mx.async_eval if workload.tokens == 1 else mx.eval)(tokens)
         mx.eval(tokens)
