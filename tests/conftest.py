@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -106,3 +106,9 @@ def _same_thread_orders():
 def kernels(target):
     """A backend that runs every op on its kernel or fails. Assign it to `model.backend`."""
     return Backend(target, strict=True)
+
+
+@pytest.fixture
+def prefill_kernels(target):
+    """The same with a table by which nine tokens already take the kernels of a long prompt."""
+    return Backend(replace(target, tuning=replace(target.tuning, matvec_tokens=8)), strict=True)

@@ -28,7 +28,7 @@ MODELS = {
     "narrow": lazy(NARROW_V41, "q2"),
     "demo": lambda: dsv4_mlx.load_model(backend="reference"),
 }
-TOKENS = [*range(1, 10), 31, 32, 100, 300, 2048]
+TOKENS = [*range(1, 10), 16, 17, 31, 32, 49, 100, 300, 2048]
 # The next token completes no group, a small one, or all. The last context takes three top-k rounds.
 CONTEXTS = [0, 2, 127, 4099, 32768, 131073, (1 << 20) - 2049]
 

@@ -79,11 +79,11 @@ def test_lora_lowers_the_loss_and_fusing_keeps_it(adapter, tokens, base_loss, tm
     assert loss_of(mlx_lm.load(str(tmp_path / "packed"))[0], tokens) < base_loss - 1
 
 
-def test_the_adapter_changes_the_output_on_the_kernels(adapter, tokens, kernels):
+def test_the_adapter_changes_the_output_on_the_kernels(adapter, tokens, prefill_kernels):
     model = dsv4_mlx.load_model(dtype="float32", backend="reference", round_trips=False)
     before = model(tokens[:, :3])
     want = load_adapters(model, adapter).eval()(tokens[:, :3])
-    model.backend, cache = kernels, model.make_cache()
+    model.backend, cache = prefill_kernels, model.make_cache()
     got = mx.concatenate([model(tokens[:, at : at + 1], cache) for at in range(3)], axis=1)
     assert worst(got, want) < 1e-4
     assert worst(got, before) > 1e-2

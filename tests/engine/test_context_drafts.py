@@ -56,6 +56,8 @@ def match_before(tokens, source):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_lookup_finds_the_longest_and_latest_match(seed):
     rng, lookup, tokens = random.Random(seed), Lookup(), []
+    lookup.extend([])
+    assert not lookup.matched
     while len(tokens) < 120:
         new = rng.choices(range(2 + seed), k=rng.choice([1, 1, 5]))
         tokens += new

@@ -26,5 +26,7 @@ def anywhere(request, golden):
         model = small_model(n_routed_experts=4, num_hash_layers=1, compress_ratios=[4, 4, 128])
     else:
         model = dsv4_mlx.load_model(golden("flash").folder, dtype=mx.float32, round_trips=False)
-    model.backend = request.getfixturevalue("kernels") if backend == "kernels" else Backend()
+    model.backend = (
+        request.getfixturevalue("prefill_kernels") if backend == "kernels" else Backend()
+    )
     return model

@@ -116,7 +116,7 @@ def test_forced_experts_get_the_router_s_weights_for_them(model):
     np.testing.assert_allclose(ffn["output"], routed + ffn["shared_output"], atol=1e-5)
 
 
-def test_forced_choices_give_the_references_logits_on_the_kernels(golden, kernels):
+def test_forced_choices_give_the_references_logits_on_the_kernels(golden, prefill_kernels):
     model = load_model(
         golden("flash").folder, dtype=mx.float32, round_trips=False, backend="reference"
     )
@@ -132,7 +132,7 @@ def test_forced_choices_give_the_references_logits_on_the_kernels(golden, kernel
     }
     with edit(model, edits):
         want = prefill_and_step(model)
-        model.backend = kernels
+        model.backend = prefill_kernels
         assert worst(prefill_and_step(model), want) < 1e-4 < worst(plain, want)
 
 

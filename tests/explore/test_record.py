@@ -73,19 +73,19 @@ def test_logits_are_the_same_with_and_without(round_trips):
     assert mx.array_equal(uncached, model(TOKENS))
 
 
-def test_on_the_kernels(golden, kernels):
+def test_on_the_kernels(golden, prefill_kernels):
     # The variants that the goldens' tests build too.
     model = dsv4_mlx.load_model(
         golden("flash").folder, dtype=mx.float32, round_trips=False, backend="reference"
     )
     tokens, sizes = mx.array(golden("flash").arrays["tokens"][:10])[None], [9, 1]
     want = recorded(model, tokens, sizes)[1]
-    model.backend = kernels
+    model.backend = prefill_kernels
     logits, got = recorded(model, tokens, sizes)
     # On a GPU the decode step is compiled only when nothing watches, and fusing moves roundings.
-    limit = 1e-5 if kernels.compiles else 0
+    limit = 1e-5 if prefill_kernels.compiles else 0
     np.testing.assert_allclose(logits, feed(model, tokens, sizes), limit, limit)
-    assert model.backend is kernels and not kernels.fallbacks
+    assert model.backend is prefill_kernels and not prefill_kernels.fallbacks
     assert_same(got, want, 1e-3)
     for layer in range(len(model.layers)):
         assert_sums_to_one(got, layer)

@@ -97,14 +97,14 @@ def test_every_setting_is_in_the_salt(model):
     assert len(salts) == 4
 
 
-def test_on_the_kernels(golden, kernels):
+def test_on_the_kernels(golden, prefill_kernels):
     model = dsv4_mlx.load_model(
         golden("flash").folder, dtype=mx.float32, round_trips=False, backend="reference"
     )
     directions = units(len(model.layers), model.config.hidden_size)
     with steer(model, directions, at="both"):
         want = model(TOKENS[:, :9])
-    model.backend = kernels
+    model.backend = prefill_kernels
     with steer(model, directions, at="both"):
         assert mx.allclose(model(TOKENS[:, :9]), want, atol=1e-3)
         assert abs(along(model, "ffn", directions, TOKENS[:, :9])).max() < 1e-4

@@ -64,9 +64,9 @@ def test_a_model_that_mixes_types(tmp_path, kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", GGUF_FORMATS)
-def test_experts_of_each_type(name, tmp_path, kernels):
+def test_experts_of_each_type(name, tmp_path, prefill_kernels):
     steps = [slice(0, 9), slice(9, 10), slice(10, 13)]
-    assert_same_logits(tmp_path, {"_exps": name}, kernels, steps)
+    assert_same_logits(tmp_path, {"_exps": name}, prefill_kernels, steps)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
+from small_model import small_model
 
 import dsv4_mlx
 from dsv4_mlx.backend import Backend
@@ -185,3 +186,13 @@ def test_a_cache_that_does_not_fit_is_refused(model, golden, tokens):
     model(tokens[:, :3], cache)
     with pytest.raises(dsv4_mlx.Error, match="holds 1 sequences"):
         model(mx.ones((2, 1), mx.int32), cache)
+
+
+def test_a_short_turn_and_a_large_batch_on_the_decode_kernels(kernels):
+    model = small_model(num_hidden_layers=1, compress_ratios=[4, 0])
+    for shape in [(1, 19), (10, 1)]:
+        ids = mx.arange(shape[0] * shape[1]).reshape(shape)
+        model.backend = Backend()
+        want = model(ids, model.make_cache())
+        model.backend = kernels
+        assert mx.allclose(model(ids, model.make_cache()), want, atol=1e-4)

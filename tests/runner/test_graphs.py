@@ -68,6 +68,11 @@ def test_graphs_survive_any_prefill(model, traces):
     assert len(traces) == before > 0
 
 
+def test_a_first_prompt_of_sixteen_tokens_is_not_traced(model, traces):
+    mx.eval(model(PROMPT[:, :16]), model(PROMPT[:, :16], model.make_cache()))
+    assert not traces
+
+
 def test_verifying_fifteen_drafts_is_one_compiled_step(model, traces):
     want, got = filled_cache(model, 100), filled_cache(model, 100)
     assert worst(model(PROMPT[:, :16], got), eager(model, PROMPT[:, :16], want)) < 1e-4

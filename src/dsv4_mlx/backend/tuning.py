@@ -27,7 +27,7 @@ class Tuning:
 
     # Products with weight matrices.
     matvec_tokens: int
-    """Up to this many tokens take the decode kernels. A matmul of so few leaves most cores idle."""
+    """Up to this many tokens take the decode kernels; at most 16 where `mlx_matmuls` applies."""
     tiled_from: int
     """From this many tokens on, a matrix-vector product runs on matrix tiles."""
     tiled_experts: bool
@@ -45,7 +45,7 @@ class Tuning:
     slab_pairs_from: int
     """From this many (token, expert) pairs on, experts are dequantised for MLX's dense matmul."""
     mlx_matmuls: bool
-    """Whether passes of over 16 tokens use MLX's own matmuls, for the formats that it knows."""
+    """Whether longer passes use MLX's own matmuls, for the formats that it knows."""
     dequantize_from: int
     """From this many tokens on, a matrix is dequantised once for MLX's dense matmul."""
     sort_pairs_from: int
@@ -103,7 +103,7 @@ class Tuning:
 # Set from figures that others have published for Apple's GPUs. None of it was timed on one here.
 METAL = Tuning(
     cores=80,
-    # Until then few tokens share an expert, so a matmul's tiles would be mostly empty.
+    # A matmul of so few has under two tokens in an expert's tile of eight, and few threadgroups.
     matvec_tokens=48,
     # Apple's matrix tiles run on the ordinary ALUs, so an empty column costs as much as a full one.
     tiled_from=3,
@@ -202,7 +202,7 @@ CANDIDATES: dict[str, tuple[Any, ...]] = {
     "fused_merge": (False, True),
     "fused_index_keys": (0, 1 << 16),
     "mlx_matmuls": (False, True),
-    "matvec_tokens": (16, 48, 128),
+    "matvec_tokens": (8, 16, 48, 128),
     "matmul_tokens": (16, 32, 64),
     "matmul_prefetch": (False, True),
     "slab_pairs_from": (8192, NEVER),

@@ -53,7 +53,7 @@ class Lookup:
 
     def _search(self) -> None:
         text, end, self.matched = self._text, len(self._text) - 1, 0
-        for matched in range(2, _LONGEST_SEARCH + 1):
+        for matched in range(2, min(_LONGEST_SEARCH, len(text)) + 1):
             # A longer match cannot end later than a shorter one, so the text is read only once.
             if (start := text.rfind(text[-matched:], 0, end)) < 0:
                 return

@@ -100,7 +100,7 @@ class DecodeLoop:
             lookup = self._lookups[self.generations[0]]
             if lookup.beats(heads[0].rate if heads else 1):
                 return [lookup]
-        # A head's drafts must fit in the few tokens that the decode kernels take, over the batch.
+        # A head's drafts must fit in one decode step's tokens, over the whole batch.
         willing = sum(not head.paused for head in heads)
         return heads if 2 * rows <= DECODE_TOKENS and 2 * willing >= rows else []
 

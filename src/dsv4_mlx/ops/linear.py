@@ -29,8 +29,8 @@ from .small_inputs import DEVICE_FROM
 
 Norm = tuple[mx.array, float]
 """The weight and epsilon of an RMSNorm."""
-_ALWAYS_FEW = 16
-"""Up to this many tokens, as in a pass with the most drafts, MLX's matmuls are not considered."""
+_MOST_BEFORE_MLX = 16
+"""With more tokens than a pass of drafts has, MLX's matmuls come before our decode kernels."""
 _SLAB_VALUES = 1 << 28
 """About how many weights of a stack are dequantised at a time."""
 _SLAB_ROWS = 64
@@ -63,7 +63,8 @@ def plan_for(
         quick = tokens <= 2 or mx.default_device().type == mx.gpu
         return Plan.MLX if native and quick else Plan.EXACT
     tuning = backend.target.tuning
-    if native and tuning.mlx_matmuls and (tokens > _ALWAYS_FEW or columns % TILE_COLUMNS):
+    few = tokens <= min(tuning.matvec_tokens, _MOST_BEFORE_MLX)
+    if native and tuning.mlx_matmuls and (not few or columns % TILE_COLUMNS):
         return Plan.MLX
     # Too small to merit a kernel: narrower than a tile, or passed in Metal's constant memory.
     if columns < TILE_COLUMNS or matrix.planes[-1].size < DEVICE_FROM:

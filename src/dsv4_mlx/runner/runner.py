@@ -109,10 +109,13 @@ class Runner:
         update = sequence.Update(cache, tokens, hooks.salt)
         work, overlap = update.work, Overlap(cache, update.work)
         inputs = model.host_inputs(tokens, update.before)
-        if self._compiles(backend, tokens, hooks) and not deferring:
+        # Each length takes a trace. Of the longer calls, only a pass with the most drafts recurs.
+        count = tokens.shape[1]
+        recurs = count <= DECODE_TOKENS or (count == RING_SLACK and cache[0].offset)
+        if recurs and self._compiles(backend, tokens, hooks) and not deferring:
             # Plain decoding builds the next step while this one runs. A step that verifies drafts,
             # or that needs its tokens on the host, must be waited for, so it is launched in stages.
-            launch = overlap.launch if tokens.shape[1] > 1 or inputs else None
+            launch = overlap.launch if count > 1 or inputs else None
             output = self._graphs.run(
                 model, tokens, update.lengths, work, hooks, hidden_layers, inputs, launch
             )
@@ -122,7 +125,7 @@ class Runner:
             step.marks = [m for m in update.marks if update.lengths[m.row] - m.tokens > RING_SLACK]
             if tokens.size >= THROTTLED_FROM:
                 step.on_layer = overlap.launch_and_throttle
-            elif tokens.shape[1] > DECODE_TOKENS and backend.compiles:
+            elif count > DECODE_TOKENS and backend.compiles:
                 # Building a short turn takes the host about as long as the GPU takes to run it.
                 step.on_layer = lambda index: overlap.launch(range(index, index + 1))
             if deferring:
@@ -139,11 +142,9 @@ class Runner:
         return Output(logits, output.hidden)
 
     def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
-        # Each length takes a trace. Of the longer ones, only a pass with the most drafts recurs.
-        recurs = tokens.shape[1] <= DECODE_TOKENS or tokens.shape[1] == RING_SLACK
-        decoding = recurs and tokens.size <= backend.tuning.compiled_tokens
+        few = tokens.size <= backend.tuning.compiled_tokens
         # Under the caller's own mx.compile, the weights may be tracers and not constants.
-        return decoding and backend.compiles and not (hooks.eager or gradients.in_transformation())
+        return few and backend.compiles and not (hooks.eager or gradients.in_transformation())
 
     def _eager(
         self, model: Runnable, step: Step, cache: list[LayerCache], histories: Sequence[History]
