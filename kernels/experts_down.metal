@@ -39,9 +39,10 @@ ROLLED for (int token = 0; token < tokens; ++token) {
       const bool live = USED * SPANS % (32 * PARTS) == 0 || next < USED * SPANS;
       const uint at = live ? next : 0;
       const dsv4::Planes rows = BAND_AT(at);
-      dsv4::Eight<T> input[4] = {};
+      dsv4::Eight<T> input[4];
       const device uint4* span = words + at * 2 * sizeof(T);
-      UNROLL for (int j = 0; j < 4 && live; ++j) input[j] = dsv4::Eight<T>::load(span, j);
+      UNROLL for (int j = 0; j < 4; ++j) input[j] = dsv4::Eight<T>::load(span, j);
+      dsv4::clear_unless<T, 4>(live, input);
       dsv4::add_spans<ROUTED_0, T, INNER, BAND, 1>(rows, at % SPANS, input, &tables[0][0], sums);
     }
     total = dsv4::row_totals<ROUTED_0, T, BAND>(sums, lane);

@@ -65,11 +65,12 @@ struct RoutedUp {
     UNROLL_TWICE for (int done = 0; done < SPANS; done += 32) {
       const bool live = SPANS % 32 == 0 || done + int(lane) < SPANS;
       const int span = live ? done + int(lane) : 0;
-      Eight<T> input[4 * N] = {};
-      UNROLL for (int j = 0; j < 4 && live; ++j) {
-        input[j] = Eight<T>::load(staged, 4 * (done + lane) + (j ^ ((lane >> 1) & 3)));
+      Eight<T> input[4 * N];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        input[j] = Eight<T>::load(staged, 4 * span + (j ^ ((lane >> 1) & 3)));
         if (N == 2) input[4 * N - 4 + j] = load_input<T, T, false>(x, 1, 4 * span + j);
       }
+      clear_unless<T, 4 * N>(live, input);
       add_spans<Gate, T, WIDTH, BAND, N>(gates, span, input, table1, sums[0]);
       add_spans<Up, T, WIDTH, BAND, N>(ups, span, input, table3, sums[1]);
     }

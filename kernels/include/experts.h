@@ -7,6 +7,16 @@
 
 namespace dsv4 {
 
+// A lane past the end of a row loads span 0 like any other, and then clears it with this. With the
+// loads under a branch instead, NVIDIA's compiler gave wrong products where registers spilled.
+template <typename T, int COUNT>
+METAL_FUNC void clear_unless(bool live, thread Eight<T>* x) {
+  const Eight<T> zeros = {};
+  UNROLL for (int j = 0; j < COUNT; ++j) {
+    if (!live) x[j] = zeros;
+  }
+}
+
 // Add the products of this lane's `span` of ROWS rows, from `first` on, with four chunks of `x`
 // for each of TOKENS. Each token has ROWS / 2 of the `sums`.
 template <typename F, typename T, int COLUMNS, int ROWS, int TOKENS>

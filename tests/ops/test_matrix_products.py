@@ -171,7 +171,7 @@ def test_a_model_needs_at_most_three_token_buckets_and_31_buffers(layout, tuning
 def test_mlx_s_matmuls_are_checked_before_use(target, monkeypatch):
     real = mx.quantized_matmul
     monkeypatch.setattr(mx, "quantized_matmul", lambda *a, **k: 1.1 * real(*a, **k))
-    backend = Backend(replace(target, tuning=METAL, verdicts={}))
+    backend = Backend(replace(target, tuning=METAL, verdicts={}, remembers=False))
     x, matrix = Draw().normal(17, 128), random_matrix(FP8, Draw(1), 64, 128)
     with pytest.warns(match="MlxMatMul disagrees"):
         (got,) = linear.project(backend, x, [matrix], [F32])

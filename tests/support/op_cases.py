@@ -134,6 +134,7 @@ MATRIX_OPS = [
     MatMul(Dense(BF16), F32, BF16, 384, stacked=False, tile=32),
     FewExperts((IQ2, Q8), (Q2, Q8), BF16, 512, 256, 6, 10.0, tokens=1),
     FewExperts((FP4, FP8), (FP4, FP8), F32, 256, 384, 6, 0.0, tokens=2, adjacent=True),
+    FewExperts((FP4, FP8), (FP4, FP8), F32, 128, 128, 3, 10.0, tokens=8),
     FewExperts((UNMOVED[IQ2], Q8), (UNMOVED[Q2], Q8), BF16, 512, 256, 2, 10.0, tokens=1),
     FewExperts((IQ2, IQ2), (Q2, IQ2), F32, 1280, 256, 3, 10.0, tokens=8),
     FewExperts((IQ2, A4), (A2, A4), BF16, 256, 128, 2, 10.0, 8, w3=(XS, IQ2), short=True),
