@@ -13,14 +13,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from ..backend import Backend
 from ..cache import LayerCache, Step
 from ..checkpoint.matching import Entry, Groups, match
 from ..checkpoint.slots import slots_of
 from ..config import LayerPlan
 from ..errors import Error
 from ..formats.matrix import Matrix
-from ..hooks import Hooks
 from ..layers.linear import matrix_of, module_for
 from ..models import Model
 from ..models.registry import variant_for
@@ -197,7 +195,7 @@ class _Pipeline(_Lockstep):
     def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
         return _Pipeline(self._group)
 
-    def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
+    def _compiles(self, *_: Any) -> bool:
         return False
 
     def _forward(self, model: Runnable, step: Step, cache: list[LayerCache]) -> Output:

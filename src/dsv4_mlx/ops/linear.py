@@ -13,6 +13,7 @@ from ..backend.tuning import NEVER
 from ..formats.adjacent import are_adjacent
 from ..formats.matrix import Dense, Matrix
 from .by_expert import FEWEST, ByExpert, Pairs
+from .cursor import RING_SLACK
 from .matmul import Dequantize, MatMul, tile_size
 from .matvec import (
     MAX_MATRICES,
@@ -29,8 +30,6 @@ from .small_inputs import DEVICE_FROM
 
 Norm = tuple[mx.array, float]
 """The weight and epsilon of an RMSNorm."""
-_MOST_BEFORE_MLX = 16
-"""With more tokens than a pass of drafts has, MLX's matmuls come before our decode kernels."""
 _SLAB_VALUES = 1 << 28
 """About how many weights of a stack are dequantised at a time."""
 _SLAB_ROWS = 64
@@ -63,7 +62,8 @@ def plan_for(
         quick = tokens <= 2 or mx.default_device().type == mx.gpu
         return Plan.MLX if native and quick else Plan.EXACT
     tuning = backend.target.tuning
-    few = tokens <= min(tuning.matvec_tokens, _MOST_BEFORE_MLX)
+    # With more tokens than a pass of drafts has, MLX's matmuls come before our decode kernels.
+    few = tokens <= min(tuning.matvec_tokens, RING_SLACK)
     if native and tuning.mlx_matmuls and (not few or columns % TILE_COLUMNS):
         return Plan.MLX
     # Too small to merit a kernel: narrower than a tile, or passed in Metal's constant memory.

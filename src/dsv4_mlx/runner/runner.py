@@ -109,10 +109,8 @@ class Runner:
         update = sequence.Update(cache, tokens, hooks.salt)
         work, overlap = update.work, Overlap(cache, update.work)
         inputs = model.host_inputs(tokens, update.before)
-        # Each length takes a trace. Of the longer calls, only a pass with the most drafts recurs.
         count = tokens.shape[1]
-        recurs = count <= DECODE_TOKENS or (count == RING_SLACK and cache[0].offset)
-        if recurs and self._compiles(backend, tokens, hooks) and not deferring:
+        if self._compiles(backend, tokens, cache, hooks) and not deferring:
             # Plain decoding builds the next step while this one runs. A step that verifies drafts,
             # or that needs its tokens on the host, must be waited for, so it is launched in stages.
             launch = overlap.launch if count > 1 or inputs else None
@@ -141,8 +139,14 @@ class Runner:
         sequence.commit(cache, update.work)
         return Output(logits, output.hidden)
 
-    def _compiles(self, backend: Backend, tokens: mx.array, hooks: Hooks) -> bool:
-        few = tokens.size <= backend.tuning.compiled_tokens
+    def _compiles(
+        self, backend: Backend, tokens: mx.array, cache: list[LayerCache], hooks: Hooks
+    ) -> bool:
+        """Whether this pass replays a compiled graph."""
+        # Each length takes a trace. Of the longer calls, only a pass with the most drafts recurs.
+        count = tokens.shape[1]
+        recurs = count <= DECODE_TOKENS or (count == RING_SLACK and cache[0].offset > 0)
+        few = recurs and tokens.size <= backend.tuning.compiled_tokens
         # Under the caller's own mx.compile, the weights may be tracers and not constants.
         return few and backend.compiles and not (hooks.eager or gradients.in_transformation())
 

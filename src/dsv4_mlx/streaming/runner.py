@@ -68,7 +68,7 @@ class StreamedRunner(Runner):
         sweeps = tokens.size > sweep.CHUNK and _sweeps(model, hooks)
         compiles = (
             tokens.shape[1] <= DECODE_TOKENS
-            and super()._compiles(backend, tokens, hooks)
+            and super()._compiles(backend, tokens, cache, hooks)
             and not (hooks.editors or hidden_layers)
             and all(pairs <= pool.count for pool in store.pools)
         )
