@@ -3,14 +3,17 @@
 import mlx.core as mx
 import pytest
 from scripted import demo_tokenizer
-from small_model import small_model, small_model_41, some_tokens
+from small_model import References, one_layer_model, small_model, small_model_41, some_tokens
 
 import dsv4_mlx
 from dsv4_mlx.backend import Target, checks
 from dsv4_mlx.backend.dry_run import DryRun
 from dsv4_mlx.backend.tuning import TABLES
-from dsv4_mlx.engine import generation, picker
+from dsv4_mlx.bench.measure import filled_cache
+from dsv4_mlx.engine import generation, picker, warm_up
+from dsv4_mlx.engine.draft_length import MOST_DRAFTS
 from dsv4_mlx.engine.sampler import Sampler
+from dsv4_mlx.runner.runner import DECODE_TOKENS
 
 MODELS = {
     "v4": lambda: small_model(True, mx.bfloat16),
@@ -57,3 +60,20 @@ def test_a_server_s_batches_use_only_variants_that_were_built(monkeypatch):
         scheduler.step()
     assert [len(each.tokens) for each in made] == [11, 28, 133]
     assert not set(model.backend.ops) - built
+
+
+@pytest.mark.parametrize("mtp", [False, True])
+def test_the_passes_that_verify_drafts_are_traced(mtp, monkeypatch):
+    model, traces = one_layer_model(mtp=mtp), []
+    model.backend, forward = References(), type(model).forward
+    monkeypatch.setattr(warm_up, "variants_of", lambda *_: [])
+    monkeypatch.setattr(warm_up, "_trial_prompts", lambda _: [DECODE_TOKENS + 1])
+    session = dsv4_mlx.Session(model, None)
+    session._warm_up()
+    monkeypatch.setattr(
+        type(model), "forward", lambda *a, **k: traces.append(1) or forward(*a, **k)
+    )
+    cache = filled_cache(model, 40)
+    for count in (DECODE_TOKENS, MOST_DRAFTS + 1):
+        model.read(mx.zeros((1, count), mx.int32), cache)
+    assert not traces

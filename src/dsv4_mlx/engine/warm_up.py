@@ -22,6 +22,7 @@ from ..runner.runner import CHUNK, DECODE_TOKENS, THROTTLED_FROM
 from ..text.releases import END_THINK
 from .constraint import Constraint
 from .decoding import DecodeLoop
+from .draft_length import MOST_DRAFTS
 from .generation import Generation
 from .grammar import Grammar
 from .penalties import penalties
@@ -50,6 +51,8 @@ def warm_up(
     ]
     for number, count in enumerate(_trial_prompts(model)):
         work.append(partial(_try_alone, model, drafter, count, Sampler(number % 2, top_p=0.9)))
+    if model.config.max_position_embeddings > MOST_DRAFTS + 1:
+        work.append(partial(_try_most_drafts, model, drafter))
     if rows > 1:
         work.append(partial(_try_batches, model, drafter, rows))
         work.append(partial(_try_options, model, drafter, rows, tokenizer))
@@ -126,6 +129,13 @@ def _try_alone(model: Model, drafter: Drafter | None, count: int, sampler: Sampl
     _decode(loop, 2 if drafter else _STEPS)
     loop.cancel(trial)
     trial.sequence.wait()
+
+
+def _try_most_drafts(model: Model, drafter: Drafter | None) -> None:
+    """The longest verifying pass. A first prompt of its length is not compiled, and this is."""
+    cache, layers = model.make_cache(), drafter.hidden_layers if drafter else ()
+    for count in (1, MOST_DRAFTS + 1):
+        mx.eval(model.read(mx.zeros((1, count), mx.int32), cache, hidden_layers=layers))
 
 
 def _try_batches(model: Model, drafter: Drafter | None, rows: int) -> None:
