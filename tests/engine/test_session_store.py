@@ -153,7 +153,7 @@ def test_a_changed_model_uses_neither_the_file_nor_what_is_in_memory(model, entr
     live.generate(ROW, max_tokens=1)
     assert live.stats.cached_tokens == 29
     CHANGES[kind](model)
-    with pytest.raises(dsv4_mlx.Error, match="other weights, adapters"):
+    with pytest.raises(dsv4_mlx.Error, match=r"other weights, adapters.*dense_bits"):
         live.load(entry)
     with pytest.warns(CacheWarning, match="other weights"):
         live.generate(ROW, max_tokens=1)

@@ -112,7 +112,8 @@ def read(path: Path, fingerprint: str) -> CachedSequence:
 
 def foreign() -> Error:
     return Error(
-        "This saved cache was made with other weights, adapters, config, dtype or round_trips. "
+        "This saved cache was made with other weights, adapters or config, or another setting of "
+        "dtype, round_trips, dense_bits, early_exit or expert streaming. "
         "Load the model as it was then, or read the prompt again."
     )
 
