@@ -160,3 +160,13 @@ def test_what_cannot_be_tuned_or_saved_is_said_at_once(tmp_path, monkeypatch, ca
     monkeypatch.setattr(targets, "available", lambda: Target("metal", METAL))
     (tmp_path / "cache").write_text("")
     assert main(["tune"]) == 2 and "XDG_CACHE_HOME" in capsys.readouterr().err
+
+
+def test_reset_says_what_to_do_about_a_table_that_it_cannot_remove(capsys):
+    saved_tuning.path().mkdir(parents=True)
+    assert main(["tune", "--reset"]) == 2 and "Delete it yourself" in capsys.readouterr().err
+
+
+def test_reset_has_nothing_to_remove_where_the_folder_is_a_file():
+    sources.write_whole(saved_tuning.path().parent, "mine")
+    assert main(["tune", "--reset"]) == 0 and saved_tuning.path().parent.read_text() == "mine"

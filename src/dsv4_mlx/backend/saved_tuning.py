@@ -48,6 +48,18 @@ def save(table: Tuning) -> None:
     sources.write_whole(path(), json.dumps(record, indent=2) + "\n")
 
 
+def remove() -> None:
+    try:
+        path().unlink()
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise Error(
+            f"Cannot remove {path()}: {error.strerror}. "
+            f"Delete it yourself, or set {VARIABLE} to use a built-in table."
+        ) from None
+
+
 def require_writable() -> None:
     try:
         path().parent.mkdir(parents=True, exist_ok=True)

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is not None and (args.shapes or args.layout):
         raise Error("--model gives the shapes and formats. Leave out --shapes and --layout.")
     if args.reset:
-        saved_tuning.path().unlink(missing_ok=True)
+        saved_tuning.remove()
         print("The built-in table will be used.")
         return
     began, backend = perf_counter(), open_backend(args.backend)
