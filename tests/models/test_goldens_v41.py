@@ -6,14 +6,16 @@ cache to FP8 and FP4), every position is held to the limit. With them, one value
 other way changes later top-k choices, so long sequences are held to loose percentiles, and many
 short ones to a tight median.
 
-The long rounded cases depend on the order of float32 sums, which conftest.py fixes on x86-64 Linux.
-Under another order, correct code can miss their limits: OpenBLAS's Haswell kernels give the text's
-decode 0.032 and 0.058. If only they fail, trust the unrounded runs and `test_rounding`.
+The long rounded cases depend on the order of float32 sums, and under some orders correct code
+misses their limits: OpenBLAS's Haswell kernels give the text's decode 0.031 and 0.058. So on the
+CPU, MLX's products in those cases are summed in float64. The unrounded runs and `test_rounding`
+use its float32 products.
 """
 
 import hashlib
 from pathlib import Path
 
+import exact_sums
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -27,7 +29,6 @@ from dsv4_mlx.text.images import read_image
 
 # By whether round trips are on: the limit at each percentile of the errors.
 LIMITS = {False: {100: 1e-4}, True: {25: 0.025, 50: 0.05}}
-RUNS = pytest.mark.parametrize("round_trips", [False, True], ids=["unrounded", "rounded"])
 
 
 def errors(got, want):
@@ -37,6 +38,13 @@ def errors(got, want):
 @pytest.fixture(params=["reference", "kernels"])
 def backend(request):
     return Backend() if request.param == "reference" else request.getfixturevalue("kernels")
+
+
+@pytest.fixture(params=[False, True], ids=["unrounded", "rounded"])
+def round_trips(request, monkeypatch):
+    if request.param:
+        exact_sums.install(monkeypatch)
+    return request.param
 
 
 def load(case, round_trips=False, backend=None):
@@ -67,7 +75,6 @@ def test_the_checkpoints_are_those_the_logits_came_from(golden, name):
         assert hashlib.sha256((case.folder / file).read_bytes()).hexdigest() == digest
 
 
-@RUNS
 @pytest.mark.slow("kernels-rounded")
 def test_text(golden, backend, round_trips, record_property):
     case = golden("v41-text")
@@ -75,7 +82,6 @@ def test_text(golden, backend, round_trips, record_property):
     check(model, model.make_cache(), case.arrays, LIMITS[round_trips], record_property)
 
 
-@RUNS
 def test_image(golden, round_trips, record_property):
     case = golden("v41-image")
     model = load(case, round_trips)
