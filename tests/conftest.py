@@ -15,7 +15,8 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if sys.platform == "linux":
     if platform.machine() == "x86_64":
-        # The order of a float32 sum decides rounding ties, so every CPU gets the same BLAS kernels.
+        # The order of a float32 sum decides rounding ties, so every CPU gets the same BLAS kernels,
+        # unless the environment has chosen others. A test that needs one order uses `exact_sums`.
         os.environ.setdefault("OPENBLAS_CORETYPE", "Sandybridge")
     # MLX wakes a thread for every op. Without preemption on waking, that takes a tenth less time.
     with contextlib.suppress(OSError):
